@@ -1,0 +1,109 @@
+"""Compiles .cu files with NVRTC, caches the result, and launches their kernels."""
+
+import ctypes
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda import pathfinder
+from cuda.bindings import driver, nvrtc
+from numpy.typing import NDArray
+
+from detectd_plugins.cache import cached
+
+C_TYPES = {np.dtype(np.float32): "float", np.dtype(np.float16): "__half"}
+_DEFAULT_SHARED_LIMIT = 48 * 1024
+
+
+class CudaError(RuntimeError):
+    pass
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """Unwrap the (status, values...) that every cuda-bindings call returns."""
+    status, *values = result
+    if status.value:
+        raise CudaError(status.name)
+    return values[0] if len(values) == 1 else values
+
+
+def device_attribute(name: str) -> int:
+    """An attribute of the current context's device, such as MULTIPROCESSOR_COUNT."""
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return check(driver.cuDeviceGetAttribute(attribute, check(driver.cuCtxGetDevice())))
+
+
+def architecture() -> int:
+    """The current device's compute capability: 90 for an H100."""
+    major, minor = (device_attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return major * 10 + minor
+
+
+def compile_cubin(source: Path, arch: int, **defines: object) -> bytes:
+    """Needs no GPU. `defines` become macros, and `#include "..."` looks beside the source."""
+    # Hopper's warpgroup instructions exist only in the "a" variant of its target.
+    options = [f"--gpu-architecture=sm_{arch}{'a' * (arch == 90)}", "--std=c++17"]
+    options += [f"-D{k}={int(v) if isinstance(v, bool) else v}" for k, v in defines.items()]
+    text = source.read_text()
+    headers = [(source.parent / name).read_text() for name in re.findall(r'#include "(.+)"', text)]
+    key = hashlib.sha256(repr((text, headers, options, check(nvrtc.nvrtcVersion()))).encode())
+
+    def build() -> bytes:
+        includes = [f"-I{source.parent}", f"-I{pathfinder.find_nvidia_header_directory('cudart')}"]
+        flags = [flag.encode() for flag in options + includes]
+        program = check(nvrtc.nvrtcCreateProgram(text.encode(), source.name.encode(), 0, [], []))
+        try:
+            if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0].value:
+                log = b" " * check(nvrtc.nvrtcGetProgramLogSize(program))
+                check(nvrtc.nvrtcGetProgramLog(program, log))
+                raise CudaError(f"{source.name} does not compile:\n{log.decode()}")
+            cubin = b" " * check(nvrtc.nvrtcGetCUBINSize(program))
+            check(nvrtc.nvrtcGetCUBIN(program, cubin))
+            return cubin
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    return cached(f"kernels/{source.stem}-{key.hexdigest()[:32]}.cubin", build)
+
+
+@cache
+def _load(context: int, source: Path, **defines: object) -> Any:
+    return check(driver.cuModuleLoadData(compile_cubin(source, architecture(), **defines)))
+
+
+class Kernel:
+    """One `extern "C"` kernel of a .cu file, loaded into the current context."""
+
+    def __init__(self, source: Path, name: str, shared: int = 0, **defines: object) -> None:
+        module = _load(int(check(driver.cuCtxGetCurrent())), source, **defines)
+        self.function = check(driver.cuModuleGetFunction(module, name.encode()))
+        self.shared = shared  # bytes of dynamic shared memory
+        if shared > _DEFAULT_SHARED_LIMIT:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(driver.cuFuncSetAttribute(self.function, limit, shared))
+
+    def __call__(
+        self, grid: Sequence[int], threads: int, stream: int, *arguments: int | float
+    ) -> None:
+        """An int is passed in 8 bytes, which suits a pointer, a long long or an int parameter."""
+        values = [
+            ctypes.c_float(a) if isinstance(a, float) else ctypes.c_int64(a) for a in arguments
+        ]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        x, y, z = (*grid, 1, 1)[:3]
+        launch = (x, y, z, threads, 1, 1, self.shared, stream, ctypes.addressof(pointers), 0)
+        check(driver.cuLaunchKernel(self.function, *launch))
+
+
+def upload(array: NDArray[Any]) -> Any:
+    """A device copy of `array` in the current context. `int()` of it is its address.
+
+    The memory is freed with the object, so whatever launches with the address must hold it.
+    """
+    import pycuda.driver
+
+    return pycuda.driver.to_device(np.ascontiguousarray(array))

@@ -1,0 +1,92 @@
+"""What a backend does: turn a batch of images into rows of boxes.
+
+Batches are NumPy tables, not lists of objects, so that no Python runs once per image.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detectd.models.info import ModelInfo
+
+# One image. The caller owns the memory at `address`, and keeps it until `run` returns.
+JOB = np.dtype(
+    [
+        ("address", np.uint64),
+        ("length", np.uint32),
+        ("width", np.uint32),  # as stored, before `orientation` is applied
+        ("height", np.uint32),
+        ("threshold", np.float32),
+        ("jpeg", np.bool_),  # a baseline JPEG file; otherwise packed RGB, a byte per channel
+        ("orientation", np.uint8),  # EXIF, 1 to 8; always 1 for RGB
+    ],
+    align=True,
+)
+
+# In place of a count: the backend could not decode this JPEG. Decode it and send its pixels.
+UNDECODED = -1
+
+
+class Decoder(IntEnum):
+    CPU = 0
+    NVJPEG_HARDWARE = 1
+    NVJPEG_CUDA = 2
+
+
+class LayerTime(NamedTuple):
+    layers: tuple[str, ...]  # the model's own names: several where the runtime fused them
+    plugin: bool
+    seconds: float  # for the whole batch
+
+
+@dataclass
+class Outcome:
+    """The arrays belong to the lane, and hold until its next `run`."""
+
+    rows: NDArray[np.float32]  # [N, K, 6]: x1, y1, x2, y2 in 0..1 of the image, score, class
+    counts: NDArray[np.int32]  # [N]: rows in use, or UNDECODED
+    decoders: NDArray[np.uint8]  # [N]: Decoder
+    # Seconds for the batch in any of "decode", "preprocess", "network" and "nms".
+    stages: dict[str, float] = field(default_factory=dict)
+    layers: list[LayerTime] = field(default_factory=list)  # of a profiled batch only
+    # What ran, once per batch each: "cuda_graph", "tensorrt", "onnxruntime", plugin types.
+    ran: tuple[str, ...] = ()
+
+
+class Lane(Protocol):
+    """Runs one batch at a time, from any one thread. Lanes of a backend run side by side."""
+
+    def run(self, jobs: NDArray[np.void], profile: bool = False) -> Outcome:
+        """Block until done. A bad image affects its own row alone; a BackendError is fatal."""
+
+
+class Backend(Protocol):
+    """A model that is loaded, checked and warm."""
+
+    info: ModelInfo
+    name: str  # "cpu" or "tensorrt"
+    description: str  # for people: runtime, version, precision and device
+    lanes: list[Lane]
+    max_batch: int
+    max_rows: int  # K
+    # JPEGs of up to this many pixels may come encoded, and as many as fit in this many are
+    # decoded at once. 0 where the caller decodes all of them.
+    jpeg_pixels: int
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    backend: Literal["auto", "tensorrt", "cpu"] = "auto"
+    precision: Literal["fp16", "fp32"] = "fp16"  # on the GPU; the CPU is always FP32
+    device: int = 0
+    max_batch: int = 64
+    lanes: int | None = None  # None: what serves this backend's throughput best
+    cores: int | None = None  # for the CPU backend's lanes to share; None: all that we may use
+    plugin_libraries: tuple[Path, ...] = ()
+    fuse: bool = True  # False runs the graph as it is, without our fused kernels

@@ -1,0 +1,1 @@
+"""The GPU backend: `build` turns a model into a `Program`, and `backend` runs one."""

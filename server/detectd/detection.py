@@ -1,0 +1,85 @@
+"""The question that every interface asks, and the answer that it gets."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detectd.errors import BadRequest
+from detectd.models.info import ModelInfo
+
+
+class Detection(NamedTuple):
+    label: str
+    class_id: int
+    score: float
+    box: tuple[float, float, float, float]  # x1, y1, x2, y2 in pixels of the upright image
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    model: str | None = None  # None: the first
+    threshold: float = 0.5
+    labels: tuple[str, ...] = ()  # none: all
+    max_detections: int = 100
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.threshold <= 1:
+            raise BadRequest(f"threshold is {self.threshold}; give a number from 0 to 1")
+        if not 1 <= self.max_detections <= MAX_DETECTIONS:
+            raise BadRequest(
+                f"max_detections is {self.max_detections}; give 1 to {MAX_DETECTIONS}"
+            )
+
+    def class_ids(self, model: ModelInfo) -> list[int]:
+        """The classes that `labels` names."""
+        for label in self.labels:
+            if label not in model.labels:
+                known = ", ".join(dict.fromkeys(model.labels))
+                raise BadRequest(f"{model.name} has no label {label!r}; use any of: {known}")
+        return [index for index, label in enumerate(model.labels) if label in self.labels]
+
+
+MAX_DETECTIONS = 10_000
+
+
+@dataclass(slots=True)
+class Answer:
+    model: ModelInfo
+    width: int
+    height: int
+    rows: NDArray[np.float64]  # [count, 6]: x1, y1, x2, y2 in pixels, score, class; best first
+
+    @classmethod
+    def select(
+        cls, model: ModelInfo, query: Query, width: int, height: int, rows: NDArray[np.float32]
+    ) -> "Answer":
+        """Copy what the query asks for out of a backend's rows."""
+        if query.labels:
+            rows = rows[np.isin(rows[:, 5], query.class_ids(model))]
+        # Corners to a tenth of a pixel, scores to six places: float32's noise is not worth sending.
+        scaled = rows[: query.max_detections] * (*(width * 10.0, height * 10.0) * 2, 1e6, 1.0)
+        return cls(model, width, height, np.rint(scaled) / _UNITS)
+
+    def detections(self) -> list[Detection]:
+        labels = self.model.labels
+        return [
+            Detection(labels[int(class_id)], int(class_id), score, (x1, y1, x2, y2))
+            for x1, y1, x2, y2, score, class_id in self.rows.tolist()
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        labels = self.model.labels
+        return {
+            "model": self.model.name,
+            "width": self.width,
+            "height": self.height,
+            "detections": [
+                {"label": labels[int(r[5])], "class_id": int(r[5]), "score": r[4], "box": r[:4]}
+                for r in self.rows.tolist()
+            ],
+        }
+
+
+_UNITS = np.array([10, 10, 10, 10, 1e6, 1])

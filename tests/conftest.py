@@ -1,0 +1,9 @@
+import pytest
+
+from tests.support import gpu_missing
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and (reason := gpu_missing()):
+            item.add_marker(pytest.mark.skip(reason=reason))
