@@ -1,0 +1,163 @@
+"""Writes the ONNX graph that `model.py` describes, a node at a time.
+
+A node and its output share the layer's name. Where a layer needs several nodes, call the extra
+ones `LAYER#suffix`: layer times are summed under the part before the `#`.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from detectd_plugins.nodes import to_node
+from numpy.typing import ArrayLike, NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
+from detectd_plugins import DetectionOutput, Plugin
+from detectd_plugins.plugin import DOMAIN
+
+OPSET = 18
+IR_VERSION = 9
+BATCH = "N"
+
+Array = NDArray[Any]
+Pair = int | Sequence[int]  # one for both axes, or height and width
+
+
+class GraphBuilder:
+    """Methods take tensor names, and return the name of the tensor that they make."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, Array] = {}
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._taken = {IMAGE, THRESHOLD, EXTENT, DETECTIONS, COUNT}
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self._taken.update(names)
+
+    def unique(self, name: str) -> str:
+        """Claim `name`, or else the first free one of `name_2`, `name_3`, ..."""
+        free, copies = name, 1
+        while free in self._taken:
+            copies += 1
+            free = f"{name}_{copies}"
+        self._taken.add(free)
+        return free
+
+    def input(self, name: str, shape: Sequence[int | str]) -> str:
+        """A float32 input. `shape` leaves out the batch; a string is a free dimension."""
+        self._taken.add(name)
+        self._inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape]))
+        return name
+
+    def constant(self, name: str, value: ArrayLike) -> str:
+        """Floats are stored as float32, and Python integers as int64."""
+        array = np.asarray(value)
+        name = self.unique(name)
+        self.constants[name] = np.asarray(array, np.float32) if array.dtype.kind == "f" else array
+        return name
+
+    def node(self, op: str, name: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
+        """Any operator with one output. An input that is not a tensor's name is a constant."""
+        name = self.unique(name)
+        names = [
+            value if isinstance(value, str) else self.constant(f"{name}#input{index}", value)
+            for index, value in enumerate(inputs)
+        ]
+        self.nodes.append(helper.make_node(op, names, [name], name, **attributes))
+        return name
+
+    def conv(
+        self,
+        name: str,
+        x: str,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        stride: Pair = 1,
+        pad: Pair = 0,
+        dilation: Pair = 1,
+        group: int = 1,
+        op: str = "Conv",
+    ) -> str:
+        """Always has a bias and every attribute, so that later passes meet one form."""
+        if bias is None:
+            bias = np.zeros(len(weight) if op == "Conv" else weight.shape[1] * group, np.float32)
+        return self.node(
+            op,
+            name,
+            x,
+            weight,
+            bias,
+            kernel_shape=weight.shape[2:],
+            strides=_pair(stride),
+            pads=_pair(pad) * 2,
+            dilations=_pair(dilation),
+            group=group,
+        )
+
+    def linear(self, name: str, x: str, weight: Array, bias: Array | None = None) -> str:
+        """`x @ weight.T + bias`, over the last axis."""
+        product = self.node("MatMul", name, x, weight.T)
+        return product if bias is None else self.node("Add", f"{product}#bias", product, bias)
+
+    def reshape(self, name: str, x: str, shape: Sequence[int]) -> str:
+        """0 copies a dimension, and -1 infers one."""
+        return self.node("Reshape", name, x, np.array(shape, np.int64))
+
+    def transpose(self, name: str, x: str, order: Sequence[int]) -> str:
+        return self.node("Transpose", name, x, perm=list(order))
+
+    def plugin(self, name: str, plugin: Plugin, *inputs: str) -> str:
+        """A plugin with one output."""
+        name = self.unique(name)
+        self.nodes.append(to_node(plugin, list(inputs), [name], name))
+        return name
+
+    def finish(self, name: str, head: DetectionOutput, loc: str, conf: str) -> onnx.ModelProto:
+        """End the graph in `head`, and leave out whatever that does not depend on."""
+        self.input(THRESHOLD, [])
+        last = to_node(head, [loc, conf, THRESHOLD], [DETECTIONS, COUNT], self.unique(name))
+        nodes, needed = ancestors([*self.nodes, last], [DETECTIONS])
+        outputs = [
+            helper.make_tensor_value_info(DETECTIONS, TensorProto.FLOAT, [BATCH, "K", 6]),
+            helper.make_tensor_value_info(COUNT, TensorProto.INT32, [BATCH]),
+        ]
+        model = helper.make_model(
+            helper.make_graph(nodes, self.name, self._inputs, outputs),
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
+        )
+        # Added last, since each `make_` above copies all that it is given.
+        model.graph.initializer.extend(
+            numpy_helper.from_array(value, key)
+            for key, value in self.constants.items()
+            if key in needed
+        )
+        return model
+
+
+def ancestors(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """Of nodes in running order, those that `outputs` depend on, and the tensors that they read."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(_reads(node))
+    return kept[::-1], needed
+
+
+def _reads(node: onnx.NodeProto) -> Iterable[str]:
+    yield from node.input
+    for attribute in node.attribute:  # the branches of an If read outer tensors by name
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
+def _pair(value: Pair) -> list[int]:
+    return [value, value] if isinstance(value, int) else list(value)
