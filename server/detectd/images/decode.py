@@ -1,0 +1,94 @@
+"""Files and arrays to upright RGB pixels, at their own size or at the network's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from detectd.errors import BadImage
+from detectd.images.header import Header, open_image
+from detectd.models.info import InputSpec
+
+Pixels = NDArray[np.uint8]  # [height, width, 3], RGB
+
+_UPRIGHT: dict[int, Callable[[Any], Any]] = {
+    1: lambda pixels: pixels,
+    2: lambda pixels: cv2.flip(pixels, 1),
+    3: lambda pixels: cv2.flip(pixels, -1),
+    4: lambda pixels: cv2.flip(pixels, 0),
+    5: cv2.transpose,
+    6: lambda pixels: cv2.rotate(pixels, cv2.ROTATE_90_CLOCKWISE),
+    7: lambda pixels: cv2.flip(cv2.transpose(pixels), -1),
+    8: lambda pixels: cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE),
+}
+
+
+def decode(data: bytes, header: Header, fit: InputSpec | None = None) -> Pixels:
+    """The first frame of a file. With `fit`, at the size that it has in that input."""
+    if header.baseline:
+        pixels = _decode_baseline(data)
+    else:
+        with open_image(data) as image:
+            pixels = to_rgb(image)
+    if fit:  # before turning it, so that there is less to turn
+        width, height = fit.place(header.upright)[2:].tolist()
+        pixels = _resize(pixels, *((height, width) if header.orientation > 4 else (width, height)))
+    return upright(pixels, header.orientation)
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    return _UPRIGHT[orientation](pixels)
+
+
+def fit_pixels(rgb: Pixels, fit: InputSpec) -> Pixels:
+    return _resize(rgb, *fit.place(rgb.shape[1::-1])[2:].tolist())
+
+
+def to_rgb(image: Image.Image) -> Pixels:
+    """The picture as a viewer shows it, on white where it is transparent."""
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        # Pillow's `convert` would clip these to 255, and not scale them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise BadImage(
+            "the image has signed, 32-bit or floating-point samples, whose range is unknown; "
+            "save it with 8 or 16 bits per channel"
+        )
+    if image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def array_to_rgb(array: NDArray[Any]) -> Pixels:
+    """A caller's gray, RGB or RGBA array."""
+    channels = array.shape[2:]
+    shaped = array.ndim >= 2 and array.size and channels in ((), (1,), (3,), (4,))
+    if array.dtype != np.uint8 or not shaped:
+        raise BadImage(
+            f"the image is an array of {array.dtype} with shape {list(array.shape)}; "
+            "give uint8 RGB pixels with shape [height, width, 3]"
+        )
+    if channels == (3,):
+        return array
+    return to_rgb(Image.fromarray(array[..., 0] if channels == (1,) else array))
+
+
+def _decode_baseline(data: bytes) -> Pixels:
+    """OpenCV gives the same pixels as Pillow, without its two copies."""
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels: Any = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if pixels is None:
+        raise BadImage("the JPEG is corrupt: its pixels cannot be decoded; save it again")
+    return pixels
+
+
+def _resize(pixels: Any, width: int, height: int) -> Pixels:
+    """Bilinear with no antialiasing: what Caffe trained on, and what the GPU's kernel does."""
+    if pixels.shape[:2] != (height, width):
+        pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
+    return np.ascontiguousarray(pixels)
