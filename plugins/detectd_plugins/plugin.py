@@ -1,14 +1,36 @@
 """What every plugin is: validated fields, a NumPy reference, and a CUDA launch."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+if TYPE_CHECKING:
+    from detectd_plugins.cuda import Kernel
 
 DOMAIN = "detectd"  # in ONNX, and as the TensorRT plugin namespace
+VERSION = 1  # of that domain's operator set, and of each plugin
+FLOATS = (np.dtype(np.float32), np.dtype(np.float16))
+
+TYPES: dict[str, type["Plugin"]] = {}  # by name, and by alias
+
+
+def _finite_float32(value: Any) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        array = np.array(value, np.float32, order="C", ndmin=1)
+    if not array.size or not np.isfinite(array).all():
+        raise ValueError("must hold finite numbers")
+    return array
+
+
+# Field types. ONNX and TensorRT store floats in 32 bits, so these are rounded from the start, and
+# a plugin computes the same before and after it is saved. TensorRT hands arrays back flat.
+Array = Annotated[np.ndarray, BeforeValidator(_finite_float32)]
+Float = Annotated[float, AfterValidator(lambda value: _finite_float32(value).item())]
 
 
 class TensorType(NamedTuple):
@@ -35,11 +57,25 @@ class Launcher(NamedTuple):
 
 
 class Plugin(BaseModel):
-    """Subclasses declare their fields, and are known by their class name."""
+    """Subclasses declare their fields, and are known by their class name.
+
+    A field is a bool, int, str, Float or Array. One that may be None must default to None.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     aliases: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in (cls.__name__, *vars(cls).get("aliases", ())):
+            if (owner := TYPES.get(name, cls).__module__) != cls.__module__:
+                raise TypeError(f"{owner} already has a plugin named {name}; choose another name")
+            TYPES[name] = cls
+
+    def fields(self) -> dict[str, Any]:
+        """Ints, floats, strings and arrays, from which `create` makes this plugin again."""
+        return {k: int(v) if isinstance(v, bool) else v for k, v in self if v is not None}
 
     def outputs(self, inputs: Sequence[TensorType]) -> list[TensorType]:
         """Raises ValueError for inputs that this plugin cannot take."""
@@ -52,3 +88,52 @@ class Plugin(BaseModel):
     def compile(self, inputs: Sequence[TensorType]) -> Launcher:
         """Needs a current CUDA context, which then holds the plugin's weights."""
         raise NotImplementedError
+
+    def _float_input(self, inputs: Sequence[TensorType], ranks: Sequence[int]) -> TensorType:
+        """The input of a plugin that takes one floating-point tensor."""
+        if len(inputs) != 1 or inputs[0].dtype not in FLOATS or len(inputs[0].shape) not in ranks:
+            raise ValueError(
+                f"{type(self).__name__} takes one float32 or float16 tensor of "
+                f"{' or '.join(map(str, ranks))} dimensions, but was given {describe(inputs)}"
+            )
+        return inputs[0]
+
+
+def describe(tensors: Sequence[TensorType]) -> str:
+    return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors) or "nothing"
+
+
+def kernel(module: str, name: str, shared: int = 0, **defines: object) -> "Kernel":
+    """A kernel of the .cu file beside `module` (a `__file__`). Dtypes become their C types."""
+    from detectd_plugins.cuda import C_TYPES, Kernel
+
+    macros = {k: C_TYPES[v] if isinstance(v, np.dtype) else v for k, v in defines.items()}
+    return Kernel(Path(module).with_suffix(".cu"), name, shared, **macros)
+
+
+def create(type_or_alias: str, fields: Mapping[str, Any]) -> Plugin:
+    """Raises a ValueError that names the unknown type, or each bad field."""
+    if type_or_alias not in TYPES:
+        raise ValueError(
+            f"no plugin is named {type_or_alias!r}; there are {', '.join(sorted(TYPES))}. "
+            "Import the module that defines yours first"
+        )
+    kind = TYPES[type_or_alias]
+    try:
+        return kind.model_validate(dict(fields))
+    except ValidationError as error:
+        faults = (_explain(kind, fault) for fault in error.errors())
+        raise ValueError(f"{kind.__name__}: {'; '.join(faults)}") from None
+
+
+def _explain(kind: type[Plugin], fault: Mapping[str, Any]) -> str:
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not fault["loc"]:  # a check across fields, which names them itself
+        return message
+    name, found = fault["loc"][0], fault["input"]
+    if fault["type"] == "missing":
+        return f"field {name} is required"
+    if fault["type"] == "extra_forbidden":
+        return f"field {name} is unknown (there are {', '.join(kind.model_fields)})"
+    shown = f"an array of shape {found.shape}" if isinstance(found, np.ndarray) else repr(found)
+    return f"field {name} {message}, but is {shown:.80}"

@@ -1,0 +1,84 @@
+"""AdderNet's layer: a convolution that measures L1 distance where others multiply."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from detectd_plugins.plugin import Array, Plugin, TensorType
+
+# Callers of the C++ plugin pass these, spelled so. The tensors already say all that they do.
+_REDUNDANT_FIELDS = {
+    "nbWeights",
+    "nbInputChannels",
+    "inputHeight",
+    "inputWeight",
+    "nInputHeight",
+    "nInputWidth",
+}
+
+
+class Adder2d(Plugin):
+    """`-sum(abs(x - w))` over each window. Padding is zeros, and each of them adds `abs(w)`."""
+
+    aliases = ("Adder2d_TRT",)
+
+    weights: Array  # [filters, channels, k, k], or flat
+    nbFilters: int = Field(gt=0)
+    filterSize: int = Field(gt=0)
+    stride: int = Field(1, gt=0)
+    padding: int = Field(0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_redundant(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if name not in _REDUNDANT_FIELDS}
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        filters, k = self.nbFilters, self.filterSize
+        channels, rest = divmod(self.weights.size, filters * k * k)
+        if rest or self.weights.shape not in ((self.weights.size,), (filters, channels, k, k)):
+            raise ValueError(
+                f"field weights has shape {list(self.weights.shape)}, but nbFilters and filterSize "
+                f"call for [{filters}, channels, {k}, {k}], or the same flat"
+            )
+        return self
+
+    @property
+    def _filters(self) -> NDArray[np.float32]:
+        return self.weights.reshape(self.nbFilters, -1, self.filterSize, self.filterSize)
+
+    def outputs(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        x = self._float_input(inputs, ranks=(4,))
+        batch, channels, *size = x.shape
+        if channels != self._filters.shape[1]:
+            raise ValueError(
+                f"Adder2d: field weights is for {self._filters.shape[1]} channels, "
+                f"but the input has {channels}"
+            )
+        height, width = ((n + 2 * self.padding - self.filterSize) // self.stride + 1 for n in size)
+        if min(height, width) < 1:
+            raise ValueError(
+                f"Adder2d: field filterSize is {self.filterSize}, which is more than "
+                f"a {size[0]}x{size[1]} input with padding {self.padding}"
+            )
+        return [TensorType((batch, self.nbFilters, height, width), x.dtype)]
+
+    def reference(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
+        (x,) = inputs
+        margin = (self.padding, self.padding)
+        padded = np.pad(x.astype(np.float32), ((0, 0), (0, 0), margin, margin))
+        windows = sliding_window_view(padded, self._filters.shape[2:], axis=(2, 3))
+        windows = windows[:, :, :: self.stride, :: self.stride]
+        y = np.zeros((len(x), self.nbFilters, *windows.shape[2:4]), np.float32)
+        # A tap at a time: all the differences at once would take gigabytes.
+        difference = np.empty_like(y)
+        for c, i, j in np.ndindex(self._filters.shape[1:]):
+            pixels = np.ascontiguousarray(windows[:, c, None, :, :, i, j])
+            np.subtract(pixels, self._filters[:, c, i, j, None, None], out=difference)
+            y -= np.abs(difference, out=difference)
+        return [y.astype(x.dtype, copy=False)]

@@ -1,0 +1,47 @@
+"""L2 normalization with a learned scale, as VGG SSD applies to conv4_3."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from detectd_plugins.plugin import Array, Float, Plugin, TensorType
+
+
+class Normalize(Plugin):
+    """`x / sqrt(sum(x²) + eps) * scale`, summed over channels, or over the whole image."""
+
+    scale: Array = np.ones(1, np.float32)
+    across_spatial: bool = True
+    channel_shared: bool = True
+    eps: Float = Field(1e-10, ge=0, validate_default=True)
+    channels_last: bool = False
+
+    @model_validator(mode="after")
+    def _check_scale(self) -> Self:
+        if self.channel_shared and self.scale.size != 1:
+            raise ValueError(
+                f"field scale has {self.scale.size} values, but channel_shared means one"
+            )
+        return self
+
+    def outputs(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        x = self._float_input(inputs, ranks=(2, 3, 4))
+        channels = x.shape[-1 if self.channels_last else 1]
+        if not self.channel_shared and self.scale.size != channels:
+            raise ValueError(
+                f"Normalize: field scale has {self.scale.size} values, "
+                f"but the input has {channels} channels"
+            )
+        return [x]
+
+    def reference(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
+        (x,) = inputs
+        axis = -1 if self.channels_last else 1
+        wide = np.moveaxis(x.astype(np.float32, copy=False), axis, -1)
+        summed = tuple(range(1, x.ndim)) if self.across_spatial else -1
+        y = wide / np.sqrt(np.square(wide).sum(summed, keepdims=True) + self.eps)
+        y *= self.scale.ravel()
+        return [np.ascontiguousarray(np.moveaxis(y, -1, axis), x.dtype)]
