@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from detectd.errors import BadImage
-from detectd.images.header import Header, open_image
+from detectd.images.header import Header, open_image, orientation_of, pillow_errors
 from detectd.models.info import InputSpec
 
 Pixels = NDArray[np.uint8]  # [height, width, 3], RGB
@@ -62,6 +62,12 @@ def to_rgb(image: Image.Image) -> Pixels:
         image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def from_pillow(image: Image.Image) -> Pixels:
+    """A caller's image, which may not have been read from its file yet."""
+    with pillow_errors():
+        return upright(to_rgb(image), orientation_of(image))
 
 
 def array_to_rgb(array: NDArray[Any]) -> Pixels:

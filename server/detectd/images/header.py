@@ -65,15 +65,23 @@ def orientation_of(image: Image.Image) -> int:
 def open_image(data: bytes) -> Iterator[Image.Image]:
     """Pillow's view of a file. A failure to read it, here or in the block, becomes our error."""
     _register_heif()
-    try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+    with pillow_errors():
+        try:
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise BadImage(_unidentified(data)) from None
+        with image:
             yield image
+
+
+@contextmanager
+def pillow_errors() -> Iterator[None]:
+    try:
+        yield
     except (DetectdError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise TooLarge(f"the image has too many pixels; scale it down ({error})") from None
-    except UnidentifiedImageError:
-        raise BadImage(_unidentified(data)) from None
     except Exception as error:  # each of Pillow's decoders has its own exceptions
         raise BadImage(
             f"the image is cut short or corrupt ({str(error).strip()}); send the whole file"
