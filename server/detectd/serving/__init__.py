@@ -1,0 +1,1 @@
+"""The request path: front ends, shared memory, batching workers, and their supervisor."""
