@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from detectd_plugins.nodes import to_node
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
 from detectd_plugins import DetectionOutput, Plugin
+from detectd_plugins.nodes import to_node
 from detectd_plugins.plugin import DOMAIN
 
 OPSET = 18

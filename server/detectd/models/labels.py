@@ -1,0 +1,48 @@
+"""Class names: from the manifest, a text file with one a line, or Caffe's labelmap."""
+
+import re
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from detectd import protos
+from detectd.errors import ModelError
+from detectd.models.files import read_text
+from detectd.models.manifest import Manifest
+
+_LABELMAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
+
+
+def read_labels(manifest: Manifest, classes: int | None, background: int) -> tuple[str, ...]:
+    """One name for each class id. `classes` is None where the network does not tell."""
+    if manifest.labels is None:
+        if classes is None:
+            raise manifest.error("labels is missing; this network does not say how many it has")
+        return tuple("background" if n == background else f"class_{n}" for n in range(classes))
+    if isinstance(manifest.labels, str):
+        source = manifest.file("labels")
+        labels = _read_file(source, background)
+    else:
+        source, labels = manifest.path, manifest.labels
+    if classes not in (None, len(labels)):
+        forgot = background >= 0 and len(labels) + 1 == classes
+        raise ModelError(
+            f"{source} has {len(labels)} labels, but the network has {classes} classes; "
+            + (f"add the background, as class {background}" if forgot else "give one for each")
+        )
+    return tuple(labels)
+
+
+def _read_file(path: Path, background: int) -> list[str]:
+    text = read_text(path)
+    if not _LABELMAP.search(text):
+        return [name for line in text.split("\n") if (name := line.strip())]
+    try:
+        items = text_format.Parse(text, protos.load("caffe").LabelMap()).item
+    except text_format.ParseError as error:
+        raise ModelError(f"{path}:{error} A labelmap's items hold name and label.") from None
+    names = {background: "background"} if background >= 0 else {}
+    names |= {item.label: item.display_name or item.name for item in items}
+    if missing := [n for n in range(len(names)) if not names.get(n)]:
+        raise ModelError(f"{path} names no label {missing[0]}; number them from 0, without gaps")
+    return [names[n] for n in range(len(names))]
