@@ -1,0 +1,115 @@
+"""The client's side of POST /detect."""
+
+import io
+import ssl
+import threading
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+
+import httpx
+from PIL import Image
+
+from detectd import errors
+from detectd.client.result import Result
+from detectd.detection import Detection, Query
+from detectd.images.source import ImageLike, load
+
+_IN_FLIGHT = 16
+_ERRORS = {
+    kind.status: kind
+    for kind in (
+        errors.BadRequest,
+        errors.Unauthorized,
+        errors.UnknownModel,
+        errors.TooLarge,
+        errors.Unavailable,
+    )
+}
+# As in a gRPC stream, these concern one image. Others end the stream.
+_OF_ONE_IMAGE = (errors.BadRequest, errors.UnknownModel, errors.TooLarge)
+
+
+class HttpTransport:
+    def __init__(self, address: str, headers: dict[str, str], ca: str | None, timeout: float):
+        self._address = address
+        verify = ssl.create_default_context(cafile=ca) if ca else True
+        self._http = httpx.Client(base_url=address, headers=headers, verify=verify, timeout=timeout)
+
+    def detect(self, image: ImageLike, query: Query) -> Result:
+        return self._post(0, _encode(image), query)
+
+    def stream(
+        self, images: Iterable[ImageLike], query: Query, live: bool
+    ) -> Generator[Result, None, None]:
+        if live:
+            raise errors.BadRequest("a live stream needs gRPC; give that port as HOST:PORT")
+        replies: SimpleQueue[Future[Result] | Exception | None] = SimpleQueue()
+        room = threading.Semaphore(_IN_FLIGHT)
+        posts = ThreadPoolExecutor(_IN_FLIGHT, "detectd-post")
+
+        def post(index: int, body: bytes) -> Result:
+            try:
+                return self._post(index, body, query)
+            except _OF_ONE_IMAGE as error:
+                return Result(index, error=error)
+
+        def send() -> None:
+            try:
+                for index, image in enumerate(images):
+                    room.acquire()
+                    try:  # encoded here, since a camera may reuse the array for its next frame
+                        replies.put(posts.submit(post, index, _encode(image)))
+                    except errors.BadImage as error:
+                        replies.put(posts.submit(Result, index, error=error))
+                replies.put(None)
+            except Exception as error:
+                replies.put(error)
+
+        threading.Thread(target=send, name="detectd-send", daemon=True).start()
+        try:
+            while reply := replies.get():
+                if isinstance(reply, Exception):
+                    raise reply
+                yield reply.result()
+                room.release()
+        finally:
+            posts.shutdown(wait=False, cancel_futures=True)
+            room.release()  # the sender wakes, finds the pool shut, and ends
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _post(self, index: int, body: bytes, query: Query) -> Result:
+        params = {"threshold": str(query.threshold), "max_detections": str(query.max_detections)}
+        if query.labels:
+            params["labels"] = ",".join(query.labels)
+        if query.model:
+            params["model"] = query.model
+        try:
+            response = self._http.post("detect", params=params, content=body)
+        except httpx.TransportError as error:
+            raise errors.Unavailable(
+                f"no HTTP answer from {self._address}; check that it is the server's HTTP port "
+                f"({error})"
+            ) from None
+        if not response.is_success:
+            ours = response.headers.get("content-type") == "application/json"
+            cause = ours and response.json().get("error")
+            kind = _ERRORS.get(response.status_code, errors.DetectdError)
+            raise kind(cause or f"{self._address} answered {response.status_code}; check the URL")
+        reply = response.json()
+        detections = [
+            Detection(d["label"], d["class_id"], d["score"], tuple(d["box"]))
+            for d in reply["detections"]
+        ]
+        return Result(index, reply["width"], reply["height"], detections)
+
+
+def _encode(image: ImageLike) -> bytes:
+    loaded = load(image)
+    if isinstance(loaded, bytes):
+        return loaded
+    file = io.BytesIO()
+    Image.fromarray(loaded).save(file, "PPM")  # the pixels as they are, after a short header
+    return file.getvalue()

@@ -1,0 +1,76 @@
+"""The blocking client."""
+
+import os
+from collections.abc import Generator, Iterable
+from typing import Self
+
+from detectd.client.grpc_transport import GrpcTransport
+from detectd.client.http_transport import HttpTransport
+from detectd.client.result import Result
+from detectd.detection import Detection, Query
+from detectd.images.source import ImageLike
+from detectd.labels import label_names
+
+DEFAULT_ADDRESS = "127.0.0.1:8001"
+
+
+class Client:
+    """Talks to a server; threads may share one. Failures are `detectd.errors.DetectdError`s.
+
+    `address` is the gRPC port as HOST:PORT (grpcs://HOST:PORT for TLS), or the HTTP port as an
+    http:// or https:// URL. `ca` is a PEM file to trust in place of the usual authorities, and
+    turns TLS on for gRPC. `timeout` is in seconds, for one `detect`.
+
+    >>> with Client() as client:
+    ...     client.detect("cat.jpg", labels=["cat"])
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        ca: str | os.PathLike[str] | None = None,
+        timeout: float = 90,
+    ) -> None:
+        headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        kind = HttpTransport if address.startswith(("http://", "https://")) else GrpcTransport
+        self._transport = kind(address, headers, os.fspath(ca) if ca else None, timeout)
+
+    def detect(
+        self,
+        image: ImageLike,
+        threshold: float = 0.5,
+        labels: str | Iterable[str] | None = None,
+        max_detections: int = 100,
+        model: str | None = None,
+    ) -> list[Detection]:
+        """The objects in a file, a file's bytes, an RGB array or a Pillow image; best first."""
+        query = Query(model, threshold, label_names(labels), max_detections)
+        return self._transport.detect(image, query).detections
+
+    def stream(
+        self,
+        images: Iterable[ImageLike],
+        threshold: float = 0.5,
+        labels: str | Iterable[str] | None = None,
+        max_detections: int = 100,
+        model: str | None = None,
+        live: bool = False,
+    ) -> Generator[Result, None, None]:
+        """One result for each image, in order, with many images in flight.
+
+        `images` is read ahead of the results, by another thread. With `live`, which needs gRPC,
+        the server drops an image that is still waiting when a newer one comes.
+        """
+        query = Query(model, threshold, label_names(labels), max_detections)
+        return self._transport.stream(images, query, live)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
