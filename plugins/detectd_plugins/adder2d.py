@@ -1,6 +1,7 @@
 """AdderNet's layer: a convolution that measures L1 distance where others multiply."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from detectd_plugins.launch import Call, Input, Output, Program, ceil_div
 from detectd_plugins.plugin import Array, Plugin, TensorType
 
 # Callers of the C++ plugin pass these, spelled so. The tensors already say all that they do.
@@ -19,6 +21,11 @@ _REDUNDANT_FIELDS = {
     "nInputHeight",
     "nInputWidth",
 }
+
+# Pixels and filters a thread, and warps a block. A larger tile loads less for each sum, so the
+# first is taken that still makes enough warps to fill a large GPU.
+_TILES = ((4, 16, 4), (2, 16, 8), (2, 8, 16), (1, 8, 16), (1, 4, 16), (1, 2, 16), (1, 1, 16))
+_ENOUGH_WARPS = 2048
 
 
 class Adder2d(Plugin):
@@ -82,3 +89,25 @@ class Adder2d(Plugin):
             np.subtract(pixels, self._filters[:, c, i, j, None, None], out=difference)
             y -= np.abs(difference, out=difference)
         return [y.astype(x.dtype, copy=False)]
+
+    def program(self, inputs: Sequence[TensorType]) -> Program:
+        (((batch, channels, height, width), dtype),) = inputs
+        out_height, out_width = self.outputs(inputs)[0].shape[2:]
+        total = batch * out_height * out_width
+        for pixels, filters, warps in _TILES:
+            groups, split = ceil_div(self.nbFilters, filters), min(warps, channels)
+            blocks = ceil_div(total, 32 * pixels) * groups
+            if blocks * split >= _ENOUGH_WARPS:
+                break
+        # The last group is filled up with repeats, whose sums are not stored.
+        weights = np.resize(self.weights, (groups, filters, self._filters[0].size)).swapaxes(1, 2)
+        defines = {"VALUE_T": dtype, "CHANNELS": channels, "HEIGHT": height, "WIDTH": width}
+        defines |= {
+            "OUT_CHANNELS": self.nbFilters,
+            "OUT_HEIGHT": out_height,
+            "OUT_WIDTH": out_width,
+        }
+        defines |= {"SIZE": self.filterSize, "STRIDE": self.stride, "PADDING": self.padding}
+        defines |= {"PIXELS": pixels, "FILTERS": filters, "SPLIT": split}
+        call = Call("adder2d", blocks, 32 * split, (Input(), Output(), weights, total))
+        return Program(Path(__file__).with_suffix(".cu"), defines, [call])

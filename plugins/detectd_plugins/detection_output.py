@@ -2,15 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, model_validator
 
+from detectd_plugins.launch import Call, Input, Output, Program, Workspace, ceil_div
 from detectd_plugins.plugin import FLOATS, Array, Float, Plugin, TensorType, describe
 
 UNLIMITED_ROWS = 1000
+_MAX_CLASSES = 4096  # the kernels keep a counter for each in shared memory
+_STAGED_BYTES = 32 * 1024  # of scores, in a block's shared memory
+_CHUNK = 512
+
+# In the order of the kernels' enums.
+Activation = Literal["none", "softmax", "sigmoid"]
+CodeType = Literal["CORNER", "CENTER_SIZE", "CORNER_SIZE"]
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -44,11 +53,13 @@ class DetectionOutput(Plugin):
     kept, and nothing is kept of an image whose threshold is 1 or more.
     """
 
-    num_classes: int = Field(gt=0)
+    output_count = 2
+
+    num_classes: int = Field(gt=0, le=_MAX_CLASSES)
     background_label_id: int = Field(0, ge=-1)  # -1: none
     priors: Fours | None = None  # corners; None: loc holds decoded corners
     variances: Fours = np.float32([[0.1, 0.1, 0.2, 0.2]])  # one row, or one per prior
-    code_type: Literal["CORNER", "CENTER_SIZE", "CORNER_SIZE"] = "CENTER_SIZE"
+    code_type: CodeType = "CENTER_SIZE"
     variance_encoded_in_target: bool = False
     share_location: bool = True
     nms_threshold: Float = Field(0.45, ge=0, le=1, validate_default=True)  # 1: no suppression
@@ -56,7 +67,7 @@ class DetectionOutput(Plugin):
     top_k: Limit = -1
     keep_top_k: Limit = -1
     clip: bool = False
-    activation: Literal["none", "softmax", "sigmoid"] = "none"
+    activation: Activation = "none"
 
     @model_validator(mode="after")
     def _check_across_fields(self) -> Self:
@@ -101,9 +112,12 @@ class DetectionOutput(Plugin):
                 f"{offsets} values of loc and {scores} of conf an image, but there are {loc} and "
                 f"{conf}; check the fields priors, num_classes and share_location"
             )
+        return [TensorType(batch + y.shape[1:], y.dtype) for y in self.fixed_outputs()]
+
+    def fixed_outputs(self) -> list[TensorType]:
         return [
-            TensorType((*batch, self.rows, 6), np.dtype(np.float32)),
-            TensorType(batch, np.dtype(np.int32)),
+            TensorType((1, self.rows, 6), np.dtype(np.float32)),
+            TensorType((1,), np.dtype(np.int32)),
         ]
 
     @np.errstate(all="ignore")
@@ -121,6 +135,44 @@ class DetectionOutput(Plugin):
             detections[image, : len(kept)] = np.column_stack([corners, scores[kept], classes[kept]])
             counts[image] = len(kept)
         return [detections, counts]
+
+    def program(self, inputs: Sequence[TensorType]) -> Program:
+        loc, conf, _ = inputs
+        batch, scores = conf.shape[0], math.prod(conf.shape[1:])
+        priors = scores // self.num_classes
+        tile = min(256, _STAGED_BYTES // (self.num_classes * conf.dtype.itemsize))
+        # At threshold 0 every score is a candidate, so each image's list has room for them all.
+        lists, lengths = Workspace(), Workspace(8 * batch * scores)
+        shared = (Input(2), lists, lengths)
+        activation = get_args(Activation).index(self.activation)
+        finding = (Input(1), *shared, priors, self.background_label_id, activation)
+        decoding = (
+            priors,
+            activation,
+            get_args(CodeType).index(self.code_type),
+            self.share_location,
+        )
+        limits = (priors if self.top_k == -1 else min(self.top_k, priors), self.rows)
+        nms = (self._suppresses, self.nms_threshold, self.eta, self.clip)
+        keeping = (Input(0), *shared, Output(0), Output(1), self._table(), *decoding, *limits, *nms)
+        defines = {"LOC_T": loc.dtype, "CONF_T": conf.dtype, "CLASSES": self.num_classes}
+        return Program(
+            Path(__file__).with_suffix(".cu"),
+            defines | {"TILE": tile, "CHUNK": _CHUNK},
+            [
+                Call("empty_lists", batch, 1, (lengths,)),
+                Call("find_candidates", batch * ceil_div(priors, tile), tile, finding),
+                Call("keep_best", batch, _CHUNK, keeping),
+            ],
+            workspace=lengths.offset + 4 * batch,
+        )
+
+    def _table(self) -> Floats | int:
+        """Each prior's corners and variances, or a null pointer."""
+        if self.priors is None:
+            return 0
+        variances = np.float32(1) if self.variance_encoded_in_target else self.variances
+        return np.hstack([self.priors, np.broadcast_to(variances, self.priors.shape)])
 
     def _candidates(self, table: Floats, threshold: float) -> tuple[Indices, Indices, Floats]:
         """Prior, class and score of each class's `top_k` above the threshold, best first."""

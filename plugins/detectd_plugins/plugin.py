@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-if TYPE_CHECKING:
-    from detectd_plugins.cuda import Kernel
+from detectd_plugins.launch import Loaded, Program
 
 DOMAIN = "detectd"  # in ONNX, and as the TensorRT plugin namespace
 VERSION = 1  # of that domain's operator set, and of each plugin
@@ -50,10 +48,11 @@ class Launcher(NamedTuple):
     `launch(inputs, outputs, workspace, stream)` takes device addresses and a stream handle. It
     only enqueues, so a CUDA graph can capture it. The caller owns every buffer, and the
     workspace holds garbage on entry; with a workspace each, several streams may launch at once.
+    Buffers start on multiples of 16 bytes, as every CUDA allocator's do.
     """
 
     launch: Callable[[Sequence[int], Sequence[int], int, int], None]
-    workspace: int = 0  # bytes
+    workspace: int = 0  # bytes; never more for a smaller batch
 
 
 class Plugin(BaseModel):
@@ -65,6 +64,7 @@ class Plugin(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     aliases: ClassVar[tuple[str, ...]] = ()
+    output_count: ClassVar[int] = 1
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -81,13 +81,29 @@ class Plugin(BaseModel):
         """Raises ValueError for inputs that this plugin cannot take."""
         raise NotImplementedError
 
+    def fixed_outputs(self) -> list[TensorType] | None:
+        """The outputs at batch 1, if no input can change them.
+
+        TensorRT asks for types without giving shapes. Failing this, each is the first input's.
+        """
+        return None
+
     def reference(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
         """The definition: what the CPU runs, and what the kernels are tested against."""
         raise NotImplementedError
 
-    def compile(self, inputs: Sequence[TensorType]) -> Launcher:
-        """Needs a current CUDA context, which then holds the plugin's weights."""
+    def program(self, inputs: Sequence[TensorType]) -> Program:
+        """The kernel calls for inputs that `outputs` accepts. Needs no GPU."""
         raise NotImplementedError
+
+    def compile(self, inputs: Sequence[TensorType]) -> Launcher:
+        """Needs a current CUDA context, which then holds the plugin's weights.
+
+        Override this in place of `program` where launches need more than that can say.
+        """
+        self.outputs(inputs)
+        program = self.program(inputs)
+        return Launcher(Loaded(program), program.workspace)
 
     def _float_input(self, inputs: Sequence[TensorType], ranks: Sequence[int]) -> TensorType:
         """The input of a plugin that takes one floating-point tensor."""
@@ -101,14 +117,6 @@ class Plugin(BaseModel):
 
 def describe(tensors: Sequence[TensorType]) -> str:
     return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors) or "nothing"
-
-
-def kernel(module: str, name: str, shared: int = 0, **defines: object) -> "Kernel":
-    """A kernel of the .cu file beside `module` (a `__file__`). Dtypes become their C types."""
-    from detectd_plugins.cuda import C_TYPES, Kernel
-
-    macros = {k: C_TYPES[v] if isinstance(v, np.dtype) else v for k, v in defines.items()}
-    return Kernel(Path(module).with_suffix(".cu"), name, shared, **macros)
 
 
 def create(type_or_alias: str, fields: Mapping[str, Any]) -> Plugin:

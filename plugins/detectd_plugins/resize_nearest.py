@@ -1,13 +1,18 @@
 """Nearest-neighbour resizing by a factor that need not be whole."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from detectd_plugins.launch import Call, Input, Output, Program, ceil_div, pack_width
 from detectd_plugins.plugin import Float, Plugin, TensorType
+
+_THREADS = 256
+_REPEATS = 4
 
 
 class ResizeNearest(Plugin):
@@ -31,6 +36,21 @@ class ResizeNearest(Plugin):
         (x,) = inputs
         rows, columns = map(self._sources, x.shape[2:])
         return [x.take(columns, axis=3).take(rows, axis=2)]
+
+    def program(self, inputs: Sequence[TensorType]) -> Program:
+        (((batch, channels, *size), dtype),) = inputs
+        rows, columns = map(self._sources, size)
+        planes, plane = batch * channels, len(rows) * len(columns)
+        width = pack_width(planes * plane, dtype)
+        group = width // pack_width(plane, dtype)  # the fewest planes that hold whole packs
+        threads = ceil_div(planes // group, _REPEATS) * group * plane // width
+        geometry = (*size, len(rows), len(columns), group, planes // group)
+        arguments = (Input(), Output(), rows, columns, *geometry)
+        return Program(
+            Path(__file__).with_suffix(".cu"),
+            {"VALUE_T": dtype, "WIDTH": width, "THREADS": _THREADS, "REPEATS": _REPEATS},
+            [Call("resize_nearest", ceil_div(threads, _THREADS), _THREADS, arguments)],
+        )
 
     def _resized(self, size: int) -> int:
         return int(np.float32(size) * np.float32(self.scale))

@@ -1,0 +1,69 @@
+// Adder2d. A block takes 32 * PIXELS output pixels (counted through the whole batch) for FILTERS
+// filters. Each of its SPLIT warps sums every SPLIT-th channel, a lane holding PIXELS x FILTERS
+// sums in registers, and the warps' sums are added at the end. Lanes read neighbouring pixels and
+// the same weights, so L1 serves both and nothing is staged.
+//
+// Macros: VALUE_T, CHANNELS, HEIGHT, WIDTH, OUT_CHANNELS, OUT_HEIGHT, OUT_WIDTH, SIZE, STRIDE, PADDING,
+// PIXELS, FILTERS, SPLIT.
+#include "common.cuh"
+
+constexpr int OUT_PLANE = OUT_HEIGHT * OUT_WIDTH;
+constexpr int FILTER_GROUPS = ceil_div(OUT_CHANNELS, FILTERS);
+// A small tile waits on memory unless many loads are in flight; a large one has enough to do.
+constexpr int UNROLLED_CHANNELS = PIXELS * FILTERS <= 4 && SIZE <= 3 ? 4 : 1;
+constexpr int UNROLLED_ROWS = SIZE <= 3 ? SIZE : 1;
+
+using Weights = Pack<float, FILTERS>;  // laid out as [FILTER_GROUPS, CHANNELS, SIZE, SIZE]
+
+extern "C" __global__ void __launch_bounds__(WARP * SPLIT) adder2d(
+    const VALUE_T* __restrict__ x, VALUE_T* __restrict__ y, const Weights* __restrict__ weights, unsigned pixels) {
+    __shared__ float partial[SPLIT][FILTERS * PIXELS][WARP];
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const int group = blockIdx.x % FILTER_GROUPS;
+    const unsigned first_pixel = blockIdx.x / FILTER_GROUPS * PIXELS * WARP + lane;
+
+    const VALUE_T* corner[PIXELS];  // of each window, which may lie in the padding
+    int top[PIXELS], left[PIXELS];
+#pragma unroll
+    for (int p = 0; p < PIXELS; ++p) {
+        const unsigned pixel = min(first_pixel + p * WARP, pixels - 1);
+        top[p] = int(pixel % OUT_PLANE / OUT_WIDTH) * STRIDE - PADDING;
+        left[p] = int(pixel % OUT_WIDTH) * STRIDE - PADDING;
+        corner[p] = x + (long long)(pixel / OUT_PLANE) * CHANNELS * HEIGHT * WIDTH +
+                    (top[p] * WIDTH + left[p]);
+    }
+
+    float sums[FILTERS][PIXELS] = {};
+#pragma unroll UNROLLED_CHANNELS
+    for (int step = 0; step < ceil_div(CHANNELS, SPLIT); ++step) {
+        const int c = step * SPLIT + warp;
+        if (CHANNELS % SPLIT && c >= CHANNELS) break;
+#pragma unroll UNROLLED_ROWS
+        for (int i = 0; i < SIZE; ++i) {
+#pragma unroll
+            for (int j = 0; j < SIZE; ++j) {
+                const Weights tap = weights[((group * CHANNELS + c) * SIZE + i) * SIZE + j];
+#pragma unroll
+                for (int p = 0; p < PIXELS; ++p) {
+                    const bool inside = unsigned(top[p] + i) < HEIGHT && unsigned(left[p] + j) < WIDTH;
+                    const float value = inside ? float(corner[p][(c * HEIGHT + i) * WIDTH + j]) : 0;
+#pragma unroll
+                    for (int f = 0; f < FILTERS; ++f) sums[f][p] += fabsf(value - tap.at[f]);
+                }
+            }
+        }
+    }
+
+#pragma unroll
+    for (int i = 0; i < FILTERS * PIXELS; ++i) partial[warp][i][lane] = sums[i / PIXELS][i % PIXELS];
+    __syncthreads();
+    for (int i = warp; i < FILTERS * PIXELS; i += SPLIT) {
+        const int filter = group * FILTERS + i / PIXELS;
+        const unsigned pixel = first_pixel + i % PIXELS * WARP;
+        float sum = 0;
+#pragma unroll
+        for (int w = 0; w < SPLIT; ++w) sum += partial[w][i][lane];
+        if (filter < OUT_CHANNELS && pixel < pixels)
+            y[((long long)(pixel / OUT_PLANE) * OUT_CHANNELS + filter) * OUT_PLANE + pixel % OUT_PLANE] = VALUE_T(-sum);
+    }
+}
