@@ -44,7 +44,7 @@ def split(model: onnx.ModelProto) -> list[Segment | PluginStep]:
     steps: list[Segment | PluginStep] = []
     for index, nodes in enumerate(stages):
         if is_plugin(nodes[0]):
-            steps += map(_plugin_step, nodes)
+            steps += map(plugin_step, nodes)
             continue
         wanted = {name for later in stages[index + 1 :] for node in later for name in node.input}
         wanted.update(value.name for value in model.graph.output)
@@ -64,11 +64,11 @@ def split(model: onnx.ModelProto) -> list[Segment | PluginStep]:
     return steps
 
 
-def _plugin_step(node: onnx.NodeProto) -> PluginStep:
+def plugin_step(node: onnx.NodeProto) -> PluginStep:
     try:
         return PluginStep(node.name, from_node(node), tuple(node.input), tuple(node.output))
     except ValueError as error:
-        raise ModelError(f"layer {node.name!r} ({node.op_type}): {error}") from error
+        raise ModelError(str(error)) from error
 
 
 def _stages(graph: onnx.GraphProto) -> list[list[onnx.NodeProto]]:

@@ -1,6 +1,8 @@
 """Finds the GPUs, and makes one current."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from detectd.errors import BackendError
@@ -28,3 +30,31 @@ def count_gpus(required: bool) -> int:
     if required and not count.value:
         raise BackendError(f"{missing}; in Docker pass --gpus all, or else use --backend cpu")
     return count.value
+
+
+class Gpu:
+    """A device's primary context, which TensorRT and nvJPEG use too."""
+
+    def __init__(self, index: int) -> None:
+        import pycuda.driver as cuda
+
+        from detectd_plugins.cuda import CudaError
+
+        self._errors = (cuda.Error, CudaError)
+        cuda.init()
+        device = cuda.Device(index)
+        self.name: str = device.name()
+        major, minor = device.compute_capability()
+        self.architecture: int = major * 10 + minor
+        self._context = device.retain_primary_context()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make it this thread's context. CUDA's errors leave as BackendError."""
+        self._context.push()
+        try:
+            yield
+        except self._errors as error:
+            raise BackendError(f"CUDA failed on the {self.name}: {error}") from error
+        finally:
+            self._context.pop()

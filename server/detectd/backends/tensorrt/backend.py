@@ -1,0 +1,140 @@
+"""Opens a model on the GPU: from an engine file, from the cache, or by building it."""
+
+import ctypes
+import hashlib
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import detectd_plugins
+from detectd.backends.base import BackendOptions, Lane
+from detectd.backends.tensorrt import probe
+from detectd.backends.tensorrt.device import Gpu
+from detectd.backends.tensorrt.execute import Executor
+from detectd.backends.tensorrt.lane import JPEG_PIXELS, Network, TensorRTLane
+from detectd.backends.tensorrt.program import REBUILD, Program
+from detectd.backends.tensorrt.runtime import RELEASE, RTX
+from detectd.errors import DetectdError, ModelError
+from detectd.models.model import DETECTIONS, Model
+from detectd_plugins import cache
+
+log = logging.getLogger(__name__)
+
+# One lane in the network, one next in line, and two to keep the JPEG decoder busy.
+LANES = 4
+
+
+def open_tensorrt(spec: str, options: BackendOptions) -> "TensorRTBackend":
+    for library in options.plugin_libraries:
+        try:
+            ctypes.CDLL(str(library.resolve()), ctypes.RTLD_GLOBAL)  # it registers its plugins
+        except OSError as error:
+            raise ModelError(f"cannot load the plugin library {library}: {error}") from error
+    if not RTX:
+        detectd_plugins.register()
+    if _is_engine_file(Path(spec)):
+        return TensorRTBackend.from_file(Path(spec), options)
+
+    from detectd.models.load import load_model
+
+    model = load_model(spec)
+    if isinstance(model, Model):
+        return TensorRTBackend.from_model(model, options)
+
+    from detectd.backends.tensorrt.foreign import adopt
+
+    gpu = Gpu(options.device)
+    with gpu.current():
+        return TensorRTBackend(adopt(model, options, gpu.name), options, gpu)
+
+
+class TensorRTBackend:
+    name = "tensorrt"
+    jpeg_pixels = JPEG_PIXELS
+
+    def __init__(self, program: Program, options: BackendOptions, gpu: Gpu) -> None:
+        if program.architecture not in (None, gpu.architecture):
+            raise ModelError(
+                f"its kernels are for compute capability {program.architecture}, and this "
+                f"{gpu.name} has {gpu.architecture}"
+            )
+        self.program, self.info, self._gpu = program, program.info, gpu
+        self.description = f"{RELEASE} in {program.precision}, on the {gpu.name}"
+        self.max_rows = program.tensors[DETECTIONS].shape[1]
+        with gpu.current():
+            self.executor = Executor(program, options.max_batch, gpu.name)
+            self.max_batch = self.executor.max_batch
+            network = Network(gpu, self.executor)
+            self._lanes = [TensorRTLane(network) for _ in range(options.lanes or LANES)]
+            self.lanes: list[Lane] = [*self._lanes]
+            try:
+                probe.check(self.executor, self._lanes[0])
+                probe.warm(self.lanes, self.max_batch)
+            except DetectdError:
+                self.close()
+                raise
+
+    @classmethod
+    def from_file(cls, path: Path, options: BackendOptions) -> "TensorRTBackend":
+        program = Program.deserialize(path.read_bytes(), str(path))
+        try:
+            return cls(program, options, Gpu(options.device))
+        except ModelError as error:
+            raise ModelError(f"{path}, built with {program.release}: {error}; {REBUILD}") from error
+
+    @classmethod
+    def from_model(cls, model: Model, options: BackendOptions) -> "TensorRTBackend":
+        """Only a program that has passed its self-check enters the cache."""
+        gpu, built = Gpu(options.device), []
+
+        def build() -> bytes:
+            built.append(cls._build(model, options, gpu))
+            return built[0].program.serialize()
+
+        name = _cache_name(model, options, gpu)
+        content = cache.cached(name, build)
+        if not built:
+            try:
+                program = Program.deserialize(content, name)
+                return cls(replace(program, info=model.info), options, gpu)
+            except ModelError as error:
+                log.warning("the cached engine is stale, so it is built again: %s", error)
+                cache.write(name, build())
+        return built[0]
+
+    @classmethod
+    def _build(cls, model: Model, options: BackendOptions, gpu: Gpu) -> "TensorRTBackend":
+        from detectd.backends.tensorrt.build import build
+
+        with gpu.current():
+            if not RTX:
+                try:
+                    return cls(build(model, options, gpu.architecture, inside=True), options, gpu)
+                except DetectdError as error:
+                    log.warning("plugins will run between engine segments, since: %s", error)
+            return cls(build(model, options, gpu.architecture), options, gpu)
+
+    def close(self) -> None:
+        with self._gpu.current():
+            self.lanes.clear()
+            while self._lanes:
+                self._lanes.pop().close()
+            self.executor.close()
+
+
+def _is_engine_file(path: Path) -> bool:
+    """By its first bytes, so that a file cut short is still known for what it is."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def _cache_name(model: Model, options: BackendOptions, gpu: Gpu) -> str:
+    settings = (model.info.input, options.precision, options.max_batch, options.fuse)
+    digest = hashlib.sha256(repr((*settings, RELEASE, gpu.name)).encode())
+    digest.update(model.graph.SerializeToString())
+    here = Path(__file__).parent
+    for source in sorted((here / "build.py", *here.glob("passes/*.py"))):  # they shape the program
+        digest.update(source.read_bytes())
+    return f"engines/{digest.hexdigest()[:32]}.engine"

@@ -1,0 +1,59 @@
+"""The self-check: a GPU program must reproduce what the CPU made of one picture."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from detectd.backends.base import JOB, Lane
+from detectd.backends.tensorrt.execute import Executor
+from detectd.errors import ModelError
+
+# FP16 costs a sound engine a few parts in a thousand; a wrong layer costs tenths.
+_TOLERANCE = 0.05
+_SCORE_TOLERANCE = 0.002
+_FRAME = (640, 480)
+
+
+def check(executor: Executor, lane: Lane) -> None:
+    """Run the probe through the largest and the smallest graph, as a request would go."""
+    program = executor.program
+    picture, head = np.ascontiguousarray(program.probe.picture), program.head
+    height, width, _ = picture.shape
+    job = (picture.ctypes.data, picture.nbytes, width, height, 0.0, False, 1)
+    for count in (executor.max_batch, 1):
+        outcome = lane.run(np.array([job] * count, JOB))
+        for name, expected in program.probe.expected.items():
+            found = executor.read(name).astype(np.float32).reshape(expected.shape)
+            error = np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-6)
+            if not error <= _TOLERANCE:  # NaN too
+                advice = "try --precision fp32" if program.precision == "fp16" else "rebuild it"
+                raise ModelError(
+                    f"{program.info.name} fails its self-check: on the GPU, {name} differs from "
+                    f"the CPU's by {error:.0%}; {advice}"
+                )
+    # NMS jumps at near ties, so DetectionOutput is held to its reference on the GPU's own inputs.
+    rows, _ = head.plugin.reference(*map(executor.read, head.inputs))
+    if not _same_scores(outcome.rows[0], rows[0]):
+        raise ModelError(
+            f"{program.info.name} fails its self-check: {head.name} gives other scores on the "
+            "GPU than on the CPU; rebuild it"
+        )
+
+
+def _same_scores(found: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
+    # An overlap that rounds to either side of the threshold may add or drop a row or two.
+    close = np.abs(found[:, 4] - expected[:, 4]) <= _SCORE_TOLERANCE
+    return bool(close[0] and np.isclose(found[:, 4].sum(), expected[:, 4].sum(), 0.05, 0.01))
+
+
+def warm(lanes: Sequence[Lane], batch: int) -> None:
+    """Have each lane decode a full batch, so that no request pays for nvJPEG's first call."""
+    file = io.BytesIO()
+    Image.new("RGB", _FRAME).save(file, "JPEG")
+    frame = np.frombuffer(file.getvalue(), np.uint8)
+    jobs = np.array([(frame.ctypes.data, len(frame), *_FRAME, 1.0, True, 1)] * batch, JOB)
+    for lane in lanes:
+        lane.run(jobs)
