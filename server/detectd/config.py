@@ -28,10 +28,12 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
 
-    frontends: PositiveInt | None = None  # None: from the cores and memory at hand
+    frontends: Annotated[int, Field(ge=1, le=128)] | None = (
+        None  # None: from the cores and memory at hand
+    )
     max_body_mb: Annotated[float, Field(gt=0, le=2000)] = 32
     max_megapixels: Annotated[float, Field(gt=0, le=4000)] = 64
-    max_queue: Annotated[int, Field(ge=1, le=8192)] = 1024  # in each front end
+    max_queue: PositiveInt = 1024  # in each front end
     memory_budget_mb: PositiveInt | None = None  # None: from the memory at hand
 
     read_timeout: PositiveFloat = 30

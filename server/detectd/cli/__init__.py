@@ -1,12 +1,11 @@
 """The command line. Each command is a function in the module of the same name."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
 from detectd import logs
+from detectd.cli import build, detect, eval, profile, serve
 from detectd.errors import DetectdError
 
 app = typer.Typer(
@@ -15,10 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they can print local variables, the API key among them
 )
-app.callback()(lambda: None)
-for _name in ("serve", "detect", "eval", "build", "profile"):
-    if find_spec(f"detectd.cli.{_name}"):
-        app.command(_name)(getattr(import_module(f"detectd.cli.{_name}"), _name))
+for command in (serve.serve, detect.detect, eval.eval, build.build, profile.profile):
+    app.command()(command)
 
 
 def main() -> None:

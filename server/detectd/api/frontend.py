@@ -1,0 +1,140 @@
+"""A front-end process: HTTP and gRPC on one event loop, over one `Service`."""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+import time
+from collections import deque
+from contextlib import suppress
+from email.utils import formatdate
+from typing import cast
+
+import cv2
+import uvicorn
+import uvloop
+from PIL import Image
+from uvicorn.server import ServerState
+
+from detectd.api import grpc_server
+from detectd.api.app import create_app
+from detectd.api.connection import Connection
+from detectd.metrics import Ledger
+from detectd.serving import control
+from detectd.serving.arena import Arena
+from detectd.serving.dispatcher import Dispatcher
+from detectd.serving.ports import tls_context
+from detectd.serving.service import Service
+
+_KEEP_ALIVE_SECONDS = 75  # longer than a proxy's, so that it is never we who close a busy line
+_LINGER_SECONDS = 1  # when stopping: a connection that was just used may have a request on its way
+
+
+class FrontEnd:
+    def __init__(self, channel: control.Channel, setup: control.FrontEndSetup, fds: list[int]):
+        ledger, arena, replies, door = fds
+        dispatcher = Dispatcher(Arena(setup.seats, arena), setup.seat, replies)
+        self._service = Service(setup, dispatcher, Ledger(ledger))
+        self._channel, self._door = channel, socket.socket(fileno=door)
+        self._settings, self._tls = setup.settings, tls_context(setup.settings)
+        self._http = uvicorn.Config(
+            create_app(self._service, self._scrape),
+            interface="asgi3",
+            ws="none",
+            proxy_headers=False,
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        self._http.load()
+        self._state = ServerState()
+        self._connections = cast(set[Connection], self._state.connections)
+        self._loop = asyncio.get_running_loop()
+        self._scrapes: deque[asyncio.Future[bytes]] = deque()
+        self._stop = asyncio.Event()
+
+    async def run(self) -> None:
+        self._loop.add_reader(self._channel.socket, self._on_message)
+        grpc = await grpc_server.start(self._service)
+        self._door.setblocking(False)
+        self._loop.add_reader(self._door, self._on_connections)
+        gc.freeze()  # or a full collection would stall requests while it walks the libraries
+        gc.set_threshold(10_000)
+        self._channel.send(control.Started())
+        self._tick()
+
+        await self._stop.wait()
+        grace = self._settings.read_timeout + self._settings.request_timeout
+        await asyncio.gather(self._finish_http(grace), grpc.stop(grace))
+
+    def _on_message(self) -> None:
+        message, fds = self._channel.receive()
+        match message:
+            case control.Routes():
+                self._service.update(message, fds)
+            case control.Scrape(page):
+                if not (waiter := self._scrapes.popleft()).cancelled():
+                    waiter.set_result(page)
+            case control.Drain():
+                self._service.drain()
+            case control.Stop() | None:
+                self._stop.set()
+
+    def _on_connections(self) -> None:
+        with suppress(BlockingIOError):
+            while True:
+                for fd in socket.recv_fds(self._door, 1, 1)[1]:  # none, if we have too many open
+                    task = self._loop.create_task(self._open(socket.socket(fileno=fd)))
+                    self._state.tasks.add(task)
+                    task.add_done_callback(self._state.tasks.discard)
+
+    async def _open(self, client: socket.socket) -> None:
+        timeout = self._settings.read_timeout
+        with suppress(OSError):  # it left, or failed the handshake
+            await self._loop.connect_accepted_socket(
+                lambda: Connection(self._http, self._state, timeout),
+                client,
+                ssl=self._tls,
+                ssl_handshake_timeout=timeout if self._tls else None,
+            )
+
+    async def _scrape(self) -> bytes:
+        page = self._loop.create_future()
+        self._scrapes.append(page)
+        self._channel.send(control.Scrape())
+        return await page
+
+    def _tick(self) -> None:
+        self._loop.call_later(control.PULSE_SECONDS, self._tick)
+        now = time.monotonic()
+        self._channel.send(control.Pulse(now))
+        self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+        for connection in list(self._connections):
+            connection.check(now)
+
+    async def _finish_http(self, grace: float) -> None:
+        self._on_connections()
+        deadline = time.monotonic() + grace
+        while (self._connections or self._state.tasks) and (now := time.monotonic()) < deadline:
+            for connection in list(self._connections):
+                if connection.idle and now > connection.last_active + _LINGER_SECONDS:
+                    connection.hang_up()
+            await asyncio.sleep(0.02)
+
+
+def main() -> None:
+    channel, setup, fds = control.join_supervisor()
+    cv2.setNumThreads(0)  # images are decoded side by side already
+    Image.MAX_IMAGE_PIXELS = max(setup.settings.max_pixels, Image.MAX_IMAGE_PIXELS or 0)
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the reply says it all
+
+    async def serve() -> None:
+        await FrontEnd(channel, setup, fds).run()
+        os._exit(0)  # without waiting for the decoding of images that nobody wants
+
+    uvloop.run(serve())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The memory that front ends and workers share, and the records in the pipes between them.
+
+Each front end has a seat: a range of pages that it alone allocates. An image takes a run of
+pages, which holds the rows of its answer and then its bytes; the slot of the run's first page
+describes it. The front end writes a ticket for that slot into the queue of a worker's model. The
+worker writes the rows, and then a reply into the pipe of the seat. From ticket to reply, the run
+belongs to the worker. The pipes order those writes, so the memory needs no lock.
+"""
+
+import fcntl
+import mmap
+import os
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detectd.backends.base import JOB
+
+PAGE = 32 << 10
+SEAT_PAGES = 2048  # so few that a reply for each fits in a pipe, and a worker never waits on one
+ROW_BYTES = 6 * 4
+
+SLOT = np.dtype(
+    [
+        ("ticket", np.uint64),  # a ticket that differs from this is void
+        ("queued", np.float64),  # on the monotonic clock, which processes share
+        ("deadline", np.float64),  # 0 once the request is abandoned
+        ("job", JOB),  # its address counts from the start of the pages
+    ]
+)
+
+# A ticket is a serial number, with the page in its low bits.
+TICKET = np.dtype(np.uint64)
+PAGE_BITS = 20
+PAGE_MASK = (1 << PAGE_BITS) - 1
+
+REPLY = np.dtype([("ticket", TICKET), ("count", np.int32), ("decoder_bound", np.int32)])
+# In place of a count, like UNDECODED:
+EXPIRED = -2  # its deadline passed in the queue
+LOST = -3  # its worker died
+UNSENT = -4  # its worker was replaced before it could be queued
+
+
+class Arena:
+    def __init__(self, seats: int, fd: int | None = None) -> None:
+        """A memfd, unlike /dev/shm, has no quota in a container and cannot outlive its users."""
+        pages = seats * SEAT_PAGES
+        if fd is None:
+            fd = os.memfd_create("detectd-arena")
+            os.ftruncate(fd, pages * (PAGE + SLOT.itemsize))
+        self.fd, self.seats = fd, seats
+        self.bytes = mmap.mmap(fd, 0)
+        self.address = np.frombuffer(self.bytes, np.uint8).ctypes.data
+        self.slots = np.frombuffer(self.bytes, SLOT, offset=pages * PAGE)
+
+    def rows(self, max_rows: int) -> NDArray[np.float32]:
+        """[page, row, 6]: the answer of the run that starts at each page."""
+        shape = (len(self.slots) - (max_rows * ROW_BYTES - 1) // PAGE, max_rows, 6)
+        return np.ndarray(shape, np.float32, self.bytes, strides=(PAGE, ROW_BYTES, 4))
+
+    def void(self, seat: int) -> None:
+        """Cancel the tickets of a front end that died."""
+        self.slots["ticket"][seat * SEAT_PAGES : (seat + 1) * SEAT_PAGES] = 0
+
+
+def open_pipe() -> tuple[int, int]:
+    reader, writer = os.pipe()
+    with suppress(OSError):  # a smaller one only means that overload is refused sooner
+        fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 256 << 10)
+    return reader, writer

@@ -1,0 +1,111 @@
+"""Turns one model's queue of tickets into batches, and their outcomes into replies.
+
+No thread reads the queue for the others. The next free lane does, so a lone request changes
+threads nowhere, and under load one read brings a whole batch. No Python runs once per image.
+"""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detectd.backends.base import Backend, Lane
+from detectd.serving import policy
+from detectd.serving.arena import EXPIRED, PAGE_MASK, REPLY, SEAT_PAGES, TICKET, Arena
+from detectd.serving.recorder import Recorder
+
+_READ_BYTES = 32 << 10
+
+
+class Batcher:
+    def __init__(
+        self, backend: Backend, arena: Arena, queue: int, seats: Sequence[int], recorder: Recorder
+    ) -> None:
+        self._backend, self._arena, self._recorder = backend, arena, recorder
+        self._rows = arena.rows(backend.max_rows)
+        self._seats = seats
+        self._queue = queue
+        self._readable = select.poll()
+        self._readable.register(queue, select.POLLIN)
+        self._waiting = np.empty(0, TICKET)
+        self._turn = threading.Lock()  # held by the lane that is forming a batch
+        self._running: dict[int, float] = {}  # when each busy lane's thread claimed its batch
+        self._changed = threading.Condition(threading.Lock())  # guards `_running`
+        self._decoder_bound = True
+
+    def serve(self, lane: Lane) -> None:
+        """Run batches until the queue is empty and all of its writers have closed it."""
+        while (slots := self._next_batch()) is not None:
+            started = time.monotonic()
+            jobs = slots["job"].copy()
+            jobs["address"] += self._arena.address
+            profile = self._recorder.sample_due(started)
+            outcome = lane.run(jobs, profile)
+
+            used = max(int(outcome.counts.max()), 0)
+            self._rows[slots["ticket"] & PAGE_MASK, :used] = outcome.rows[:, :used]
+            if "decode" in outcome.stages:
+                self._decoder_bound = outcome.stages["decode"] > outcome.stages.get("network", 0)
+            # Before the replies, so that a client that has its answer finds it in the metrics.
+            self._recorder.batch(outcome, started - slots["queued"], started if profile else None)
+            self._reply(slots["ticket"], outcome.counts)
+            with self._changed:
+                del self._running[threading.get_ident()]
+                self._changed.notify()
+
+    def finished_until(self) -> float:
+        """Every batch claimed before this time is done."""
+        with self._changed:
+            return min(self._running.values(), default=time.monotonic())
+
+    def _next_batch(self) -> NDArray[np.void] | None:
+        with self._turn:
+            while True:
+                if not len(self._waiting) or self._readable.poll(0):
+                    tickets = np.frombuffer(os.read(self._queue, _READ_BYTES), TICKET)
+                    self._waiting = np.concatenate((self._waiting, tickets))
+                    if not len(self._waiting):
+                        return None
+                with self._changed:
+                    if policy.batch_size(self._backend, len(self._waiting), len(self._running)):
+                        if (slots := self._claim()) is not None:
+                            return slots
+                    else:
+                        self._changed.wait(policy.RECOUNT_SECONDS)
+
+    def _claim(self) -> NDArray[np.void] | None:
+        """Take a batch from the head of the queue; or, if it holds dead tickets, drop those."""
+        now = time.monotonic()
+        size = policy.batch_size(self._backend, len(self._waiting), len(self._running))
+        tickets = self._waiting[:size]
+        slots = self._arena.slots.take(tickets & PAGE_MASK)
+        live = (slots["ticket"] == tickets) & (slots["deadline"] > now)
+        if not live.all():
+            self._recorder.dropped(size - int(live.sum()))
+            self._reply(tickets[~live], EXPIRED)
+            self._waiting = np.concatenate((tickets[live], self._waiting[size:]))
+            return None
+        if size > 1 and self._backend.jpeg_pixels:
+            jobs = slots["job"]
+            pixels = (jobs["width"] * jobs["height"] * jobs["jpeg"]).cumsum()
+            size = max(1, int(pixels.searchsorted(self._backend.jpeg_pixels, side="right")))
+        self._waiting = self._waiting[size:]
+        self._running[threading.get_ident()] = now
+        return slots[:size]
+
+    def _reply(self, tickets: NDArray[np.uint64], counts: NDArray[np.int32] | int) -> None:
+        """One write, and so one wake-up, for each front end."""
+        replies = np.empty(len(tickets), REPLY)
+        replies["ticket"], replies["count"] = tickets, counts
+        replies["decoder_bound"] = self._decoder_bound
+        seats = (tickets & PAGE_MASK) // SEAT_PAGES
+        data = replies.take(seats.argsort(kind="stable")).tobytes()
+        start = 0
+        for seat, count in enumerate(np.bincount(seats.astype(np.intp)).tolist()):
+            if count:
+                os.write(self._seats[seat], data[start : start + count * REPLY.itemsize])
+                start += count * REPLY.itemsize

@@ -1,0 +1,63 @@
+"""A front end's threads for work on pixels, which runs within a memory budget."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from detectd.errors import Unavailable
+from detectd.metrics import Series
+from detectd.serving.memory import Budget
+
+T = TypeVar("T")
+
+
+class Decoders:
+    def __init__(self, cores: float, budget: int) -> None:
+        self._cores = cores
+        self._threads = ThreadPoolExecutor(math.ceil(cores), "decoder")
+        self._budget = Budget(budget)
+        self._tasks = 0
+
+    @property
+    def idle(self) -> bool:
+        """Whether more work would start at once, on a core that is ours."""
+        return self._tasks < max(1, int(self._cores))
+
+    @asynccontextmanager
+    async def run(
+        self, work: Callable[[], T], memory: int, timer: Series | None = None
+    ) -> AsyncIterator[T]:
+        """The result of `work`. Its memory stays reserved until the block ends."""
+        loop, holder = asyncio.get_running_loop(), object()
+        future: Future[tuple[T, float]] | None = None
+        self._tasks += 1
+        try:
+            await self._budget.take(holder, memory)
+            future = self._threads.submit(_timed, work)
+            result, seconds = await asyncio.wrap_future(future)
+            if timer:
+                timer.observe(seconds)
+            yield result
+        finally:
+            if future and future.running():  # a thread cannot be cancelled
+                future.add_done_callback(lambda _: loop.call_soon_threadsafe(self._done, holder))
+            else:
+                self._done(holder)
+
+    def _done(self, holder: object) -> None:
+        self._tasks -= 1
+        self._budget.release(holder)
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    started = time.monotonic()
+    try:
+        return work(), time.monotonic() - started
+    except MemoryError:
+        raise Unavailable(
+            "the server is too short of memory to decode this image; try again, or scale it down"
+        ) from None

@@ -1,0 +1,35 @@
+"""When a batch starts, how large it is, and who decodes. The numbers to tune are all here."""
+
+from detectd.backends.base import Backend
+
+# A GPU's lanes share one device, so a small batch beside running ones only slows them. With this
+# many lanes running, another starts once this share of a full batch is waiting.
+FILL = (0, 1 / 8, 1 / 2, 3 / 4)
+# How often a lane that is held back counts the queue again, if no batch ends first.
+RECOUNT_SECONDS = 0.0002
+
+# While the GPU's decoder is the limit, a front end with an idle core decodes JPEGs of this length
+# or more, if it already has this much waiting for the GPU. Shorter files do not repay the core.
+SHARED_JPEG_BYTES = 96 << 10
+SHARED_BACKLOG_BYTES = 2 << 20
+
+
+def batch_size(backend: Backend, waiting: int, running: int) -> int:
+    """How many of the waiting images to take while `running` other lanes are busy; 0: not yet."""
+    if backend.name == "cpu":  # each lane has cores of its own: leave the free ones their share
+        return min(-(-waiting // (len(backend.lanes) - running)), backend.max_batch)
+    if waiting >= backend.max_batch:
+        return backend.max_batch
+    if not running:
+        return waiting
+    if waiting < backend.max_batch * FILL[min(running, len(FILL) - 1)]:
+        return 0
+    # The GPU pads a batch to the next size that it has a graph for. Leave the odd ones for later.
+    step = 16 if waiting > 32 else 8 if waiting > 8 else 1
+    return waiting - waiting % step
+
+
+def worth_sharing(length: int, backlog: int) -> bool:
+    """Whether a front end should decode this JPEG, given the bytes that it has left to the GPU."""
+    # A few long files are no backlog: the GPU would be done with them all before a core with one.
+    return length >= SHARED_JPEG_BYTES and backlog >= max(SHARED_BACKLOG_BYTES, 6 * length)

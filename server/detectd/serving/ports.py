@@ -1,0 +1,119 @@
+"""The server's two ports. The supervisor holds them, so they stay open while front ends change."""
+
+import asyncio
+import errno
+import itertools
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+
+from detectd.config import Settings
+from detectd.errors import DetectdError
+
+_BACKLOG = 4096
+_RETRY_SECONDS = 0.01
+
+
+def bind_http(settings: Settings) -> socket.socket:
+    return _bind(settings, settings.port, "--port", listen=True)
+
+
+def reserve_grpc(settings: Settings) -> socket.socket:
+    """gRPC cannot be handed connections, so each front end binds this port with SO_REUSEPORT.
+
+    That option would also let them share it with another server, silently. So a socket without
+    it first proves that the port is free.
+    """
+    with _bind(settings, settings.grpc_port, "--grpc-port", listen=False) as probe:
+        family, address = probe.family, probe.getsockname()
+    holder = socket.socket(family)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(address)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # fails other servers' probes
+    return holder
+
+
+def _bind(settings: Settings, port: int, option: str, listen: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4, if it has both
+        bound = socket.socket(family)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+        if listen:
+            bound.listen(_BACKLOG)
+    except OSError as error:
+        remedies = {
+            errno.EADDRINUSE: f"stop the program that has it, or choose another with {option}",
+            errno.EACCES: f"choose a {option} above 1023",
+        }
+        remedy = remedies.get(error.errno or 0, "give --host an address of this machine")
+        raise DetectdError(
+            f"cannot listen on {settings.address(port)}: {error.strerror}; {remedy}"
+        ) from None
+    return bound
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not (settings.tls_cert or settings.tls_key):
+        return None
+    if not (settings.tls_cert and settings.tls_key):
+        raise DetectdError("TLS needs both --tls-cert and --tls-key")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise DetectdError(
+            f"cannot use {settings.tls_cert} and {settings.tls_key} for TLS ({error}); "
+            "give a PEM certificate chain and its unencrypted key"
+        ) from None
+    return context
+
+
+class Dealer:
+    """Accepts HTTP connections, and deals them to the front ends in turn.
+
+    Left to the kernel, a few long-lived connections land unevenly, and the fullest front end sets
+    the tail latency.
+    """
+
+    def __init__(self, listener: socket.socket, doors: Callable[[], list[socket.socket]]) -> None:
+        self._listener, self._doors = listener, doors
+        self._turns = itertools.count()
+        self._in_hand: socket.socket | None = None
+        self._loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._resume()
+
+    def close(self) -> None:
+        """Connections that the kernel has accepted in our name are still dealt."""
+        for _ in range(_BACKLOG):
+            with suppress(OSError):
+                self._deal_one()
+                continue
+            break
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+
+    def _resume(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener, self._deal)
+            self._deal()
+
+    def _deal(self) -> None:
+        try:
+            self._deal_one()
+        except OSError as error:
+            if self._in_hand or not isinstance(error, BlockingIOError | ConnectionAbortedError):
+                # No front end has room, or we have no descriptor. The rest wait in the backlog.
+                self._loop.remove_reader(self._listener)
+                self._loop.call_later(_RETRY_SECONDS, self._resume)
+
+    def _deal_one(self) -> None:
+        self._in_hand = self._in_hand or self._listener.accept()[0]
+        doors = self._doors()
+        socket.send_fds(doors[next(self._turns) % len(doors)], [b"c"], [self._in_hand.fileno()])
+        self._in_hand.close()
+        self._in_hand = None

@@ -1,0 +1,216 @@
+"""The one request path. Every protocol calls `Service.detect`, on a front end's event loop."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from numpy.typing import NDArray
+
+from detectd import logs, metrics
+from detectd.backends import jobs
+from detectd.backends.base import UNDECODED
+from detectd.config import MB
+from detectd.detection import Answer, Query
+from detectd.errors import Overloaded, TooLarge, Unauthorized, Unavailable, UnknownModel
+from detectd.images.header import Header, read_header
+from detectd.metrics import Ledger
+from detectd.models.info import InputSpec, ModelInfo
+from detectd.serving import control, policy
+from detectd.serving.arena import EXPIRED, LOST, PAGE, SEAT_PAGES
+from detectd.serving.decoders import Decoders
+from detectd.serving.dispatcher import Dispatcher, Route
+from detectd.serving.memory import Budget
+
+log = logging.getLogger(__name__)
+
+Image = bytes | NDArray[Any]
+
+_MAX_JPEG_BYTES = SEAT_PAGES * PAGE // 4  # a longer one would crowd the others out of the arena
+
+
+def bearer(authorization: str | None) -> str | None:
+    """The key in the value of an Authorization header."""
+    scheme, _, key = (authorization or "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else None
+
+
+class Service:
+    def __init__(self, setup: control.FrontEndSetup, dispatcher: Dispatcher, ledger: Ledger):
+        self.settings = setup.settings
+        self.models: dict[str, ModelInfo] = {}  # empty until loaded; kept while a worker restarts
+        self.served: dict[str, control.Served] = {}
+        self.draining = False
+        self.uploads = Budget(setup.memory_budget // 4)  # for bodies, while they are read and held
+        self.decoders = Decoders(setup.cores, setup.memory_budget * 3 // 4)
+        self._dispatcher, self._ledger = dispatcher, ledger
+        self._room = asyncio.Semaphore(self.settings.max_queue)
+        self._queued: dict[str, dict[object, float]] = {}  # each model's arrivals, oldest first
+        self._changed = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._dispatcher.routes) and not self.draining
+
+    async def changed(self) -> None:
+        """Return when `ready` or `models` may have changed."""
+        await self._changed.wait()
+
+    def model(self, name: str | None = None) -> ModelInfo:
+        if not self.models:
+            raise Unavailable("the models are still loading; try again when /readyz answers 200")
+        if name is None:
+            return next(iter(self.models.values()))
+        if name not in self.models:
+            raise UnknownModel(f"there is no model {name!r}; use one of: {', '.join(self.models)}")
+        return self.models[name]
+
+    def capacity(self, name: str | None = None) -> int:
+        """How many images in flight keep this model's lanes busy."""
+        served = self.served[self.model(name).name]
+        return min(2 * served.lanes * served.max_batch, self.settings.max_queue)
+
+    def authorize(self, key: str | None) -> None:
+        expected = self.settings.api_key
+        if expected and not hmac.compare_digest(ascii(key), ascii(expected)):
+            problem = "the API key is wrong" if key else "this server needs an API key"
+            raise Unauthorized(f"{problem}; send it as 'Authorization: Bearer KEY'")
+
+    async def detect(self, image: Image, query: Query, wait: bool = False) -> Answer:
+        """Cancel this to abandon the request. With `wait`, a full queue delays it and no more."""
+        model = self.model(query.model)
+        if query.labels:
+            query.class_ids(model)
+        header = self._inspect(image)
+        now, timeout = time.monotonic(), self.settings.request_timeout
+        queued = self._queued[model.name]
+        if not wait:
+            # Behind a request that has used half of its time, a new one would hardly make it.
+            if self._room.locked() or now - next(iter(queued.values()), now) > timeout / 2:
+                raise Overloaded("the server's queue is full; try again shortly")
+            if model.name not in self._dispatcher.routes:
+                raise Unavailable("the worker is restarting; try again when /readyz answers 200")
+
+        request, depth = object(), self._ledger[metrics.QUEUE_DEPTH, model.name]
+        queued[request] = now
+        depth.add(1)
+        try:
+            async with asyncio.timeout(timeout), self._room:
+                return await self._answer(model.name, image, header, query, now + timeout)
+        except TimeoutError:
+            raise Overloaded(
+                f"the image was not processed within {timeout:g} s; try again later"
+            ) from None
+        finally:
+            del queued[request]
+            depth.add(-1)
+
+    def record(
+        self,
+        protocol: str,
+        status: int,
+        seconds: float,
+        request_id: str | None = None,
+        error: object = None,
+    ) -> None:
+        """Count a detection request that has ended, and log it if it failed or all are logged."""
+        self._ledger[metrics.REQUESTS, protocol, str(status)].add()
+        self._ledger[metrics.REQUEST_DURATION, protocol].observe(seconds)
+        # A line for each 503 would add to the overload that it reports.
+        if self.settings.access_log or status not in (200, 499, 503):
+            milliseconds, cause = round(seconds * 1000, 1), error and str(error)
+            fields = logs.fields(
+                request_id=request_id,
+                protocol=protocol,
+                status=status,
+                ms=milliseconds,
+                error=cause,
+            )
+            log.log(logging.ERROR if status == 500 else logging.INFO, "request", extra=fields)
+
+    def update(self, routes: control.Routes, queues: list[int]) -> None:
+        self._dispatcher.update(routes, queues)
+        if self._dispatcher.routes:
+            self.served = {name: each[0].served for name, each in self._dispatcher.routes.items()}
+            self.models = {name: served.info for name, served in self.served.items()}
+        for name in self.models:
+            self._queued.setdefault(name, {})
+            self._ledger[metrics.QUEUE_DEPTH, name].add(0)
+        self._announce()
+
+    def drain(self) -> None:
+        self.draining = True
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _inspect(self, image: Image) -> Header | None:
+        if isinstance(image, bytes):
+            if len(image) > self.settings.max_body_bytes:
+                raise too_large(self.settings.max_body_bytes)
+            return read_header(image, self.settings.max_pixels)
+        if image.ndim >= 2 and image.shape[0] * image.shape[1] > self.settings.max_pixels:
+            limit = self.settings.max_megapixels
+            raise TooLarge(f"the image is over the limit of {limit:g} megapixels; scale it down")
+        return None
+
+    async def _answer(
+        self, name: str, image: Any, header: Header | None, query: Query, deadline: float
+    ) -> Answer:
+        """Each attempt starts from the image, since a new worker's model may differ."""
+        dispatcher, on_cpu, retried = self._dispatcher, False, False
+        while True:
+            while not (routes := dispatcher.routes.get(name)):
+                self.model(name)
+                await self.changed()
+            route = min(routes, key=attrgetter("images"))
+
+            if header and not on_cpu and (payload := self._encoded(image, header, route)):
+                ticket = await dispatcher.send(route, payload, query.threshold, deadline)
+            else:
+                timer = self._ledger[metrics.STAGE_DURATION, name, "cpu_decode"]
+                work, memory = _decoding(image, header, route.served.info.input)
+                async with self.decoders.run(work, memory, timer) as payload:
+                    ticket = await dispatcher.send(route, payload, query.threshold, deadline)
+            size = payload.upright
+            del payload  # its pixels are in the arena now, and out of the budget
+            result = await dispatcher.result(ticket)
+
+            if not isinstance(result, int):
+                return Answer.select(route.served.info, query, *size, result)
+            if result == EXPIRED:
+                raise TimeoutError
+            if result == LOST and retried:
+                raise Unavailable("the worker failed twice while it held this image; try again")
+            retried |= result == LOST
+            on_cpu |= result in (UNDECODED, LOST)  # in case it was this file that broke the decoder
+
+    def _encoded(self, image: bytes, header: Header, route: Route) -> jobs.Payload | None:
+        """The file as it is, if the worker is the one to decode it."""
+        if len(image) > _MAX_JPEG_BYTES or (
+            route.decoder_bound
+            and policy.worth_sharing(len(image), route.jpeg_bytes)
+            and self.decoders.idle
+        ):
+            return None
+        return jobs.as_jpeg(image, header, route.served.jpeg_pixels)
+
+
+def _decoding(
+    image: Any, header: Header | None, spec: InputSpec
+) -> tuple[Callable[[], jobs.Payload], int]:
+    """The work that turns an image into the network's pixels, and the memory that it takes."""
+    fitted = spec.width * spec.height * 3
+    if header is None:
+        return partial(jobs.from_array, image, spec), 3 * image.nbytes + fitted
+    return partial(jobs.as_pixels, image, header, spec), header.decode_bytes + fitted
+
+
+def too_large(limit: int) -> TooLarge:
+    return TooLarge(f"the request is over the limit of {limit / MB:g} MB; send a smaller image")

@@ -1,0 +1,87 @@
+"""The worker process: every model on one GPU, or on the CPU, with a thread for each lane."""
+
+import gc
+import logging
+import os
+import threading
+from typing import NoReturn
+
+from detectd.backends import open_backend
+from detectd.backends.base import Backend
+from detectd.config import Settings
+from detectd.errors import DetectdError, ModelError
+from detectd.metrics import Ledger
+from detectd.serving import control
+from detectd.serving.arena import Arena
+from detectd.serving.batcher import Batcher
+from detectd.serving.recorder import Recorder
+
+log = logging.getLogger("detectd.serving.worker")
+
+
+def main() -> NoReturn:
+    channel, setup, (ledger_fd, arena_fd, *pipes) = control.join_supervisor()
+    try:
+        backends = _open_all(setup.settings)
+    except Exception as error:
+        if not isinstance(error, DetectdError):
+            log.exception("the worker failed to start")
+        channel.send(control.Failed(str(error) or repr(error)))
+        os._exit(1)
+
+    ledger, arena = Ledger(ledger_fd), Arena(setup.seats, arena_fd)
+    queues, seats = pipes[: len(backends)], pipes[len(backends) :]
+    batchers = [
+        Batcher(backend, arena, queue, seats, Recorder(ledger, backend))
+        for backend, queue in zip(backends, queues, strict=True)
+    ]
+    lanes = [
+        threading.Thread(target=batcher.serve, args=(lane,), name=backend.info.name)
+        for backend, batcher in zip(backends, batchers, strict=True)
+        for lane in backend.lanes
+    ]
+    gc.freeze()  # or a full collection would stop every lane while it walks the libraries
+    threading.excepthook = _die
+    for lane in lanes:
+        lane.start()
+    channel.send(control.Started(tuple(map(_describe, backends))))
+    for lane in lanes:
+        while lane.is_alive():
+            channel.send(control.Pulse(min(batcher.finished_until() for batcher in batchers)))
+            lane.join(control.PULSE_SECONDS)
+    for backend in backends:
+        backend.close()
+    os._exit(0)
+
+
+def _open_all(settings: Settings) -> list[Backend]:
+    backends: dict[str, Backend] = {}
+    for model in settings.models:
+        backend = open_backend(model, settings.backend)
+        if backends.setdefault(backend.info.name, backend) is not backend:
+            raise ModelError(
+                f"{model} is the second model named {backend.info.name!r}; rename its folder"
+            )
+    return list(backends.values())
+
+
+def _describe(backend: Backend) -> control.Served:
+    return control.Served(
+        backend.info,
+        backend.name,
+        backend.description,
+        len(backend.lanes),
+        backend.max_batch,
+        backend.max_rows,
+        backend.jpeg_pixels,
+    )
+
+
+def _die(failure: threading.ExceptHookArgs) -> NoReturn:
+    """A CUDA error spoils the whole context, so only a new process can go on."""
+    log.error("the worker failed: %s", failure.exc_value, exc_info=failure.exc_value)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
