@@ -1,30 +1,26 @@
 """A model in this process, with no server."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
 from detectd import resources
 from detectd.backends import open_backend
 from detectd.backends.base import JOB, UNDECODED, BackendOptions, Lane
 from detectd.backends.jobs import Payload, as_jpeg, as_pixels, from_array
 from detectd.detection import Answer, Detection, Query
-from detectd.errors import BadImage, BadRequest, DetectdError, TooLarge, Unavailable
-from detectd.images.decode import from_pillow
+from detectd.errors import BadRequest, DetectdError, TooLarge, Unavailable
 from detectd.images.header import read_header
+from detectd.images.source import ImageLike, load
+from detectd.labels import label_names
 from detectd.models.names import DEFAULT_MODEL
 
-ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | NDArray[Any] | Image.Image
 Result = Answer | DetectdError
 
 
@@ -43,7 +39,7 @@ class Detector:
             self._idle.put(lane)
         self._batches = ThreadPoolExecutor(len(self.backend.lanes), "detectd-batch")
         self._decoders = ThreadPoolExecutor(resources.cores(), "detectd-decode")
-        self._closed = threading.Event()
+        self._closed = False
 
     def detect(
         self,
@@ -53,8 +49,8 @@ class Detector:
         max_detections: int = 100,
     ) -> list[Detection]:
         """The objects in a file, a file's bytes, an RGB array or a Pillow image; best first."""
-        names = (labels,) if isinstance(labels, str) else tuple(labels or ())
-        [result] = self.answers([image], Query(None, threshold, names, max_detections))
+        query = Query(None, threshold, label_names(labels), max_detections)
+        [result] = self.answers([image], query)
         if isinstance(result, DetectdError):
             raise result
         return result.detections()
@@ -69,7 +65,7 @@ class Detector:
         images = iter(images)
         running: deque[Future[list[Result]]] = deque()
         while batch := list(islice(images, self.backend.max_batch)):
-            if self._closed.is_set():
+            if self._closed:
                 raise Unavailable("this Detector is closed; make a new one")
             running.append(self._batches.submit(self._answer_batch, batch, query))
             if len(running) > len(self.backend.lanes):
@@ -78,8 +74,8 @@ class Detector:
             yield from running.popleft().result()
 
     def close(self) -> None:
-        if not self._closed.is_set():
-            self._closed.set()
+        if not self._closed:
+            self._closed = True
             self._batches.shutdown()
             self._decoders.shutdown()
             self.backend.close()
@@ -99,11 +95,9 @@ class Detector:
     def _prepare(self, image: ImageLike, encoded: bool = True) -> Payload | DetectdError:
         spec = self.info.input
         try:
-            if isinstance(image, Image.Image):
-                image = from_pillow(image)
-            if isinstance(image, np.ndarray):
-                return from_array(image, spec)
-            data = _read(image)
+            data = load(image)
+            if isinstance(data, np.ndarray):
+                return from_array(data, spec)
             header = read_header(data)
             jpeg_pixels = self.backend.jpeg_pixels if encoded else 0
             return as_jpeg(data, header, jpeg_pixels) or as_pixels(data, header, spec)
@@ -131,17 +125,3 @@ class Detector:
     def _resend(self, jpeg: Payload, query: Query) -> Result:
         pixels = self._prepare(bytes(jpeg.data), encoded=False)
         return self._run([pixels], query)[0] if isinstance(pixels, Payload) else pixels
-
-
-def _read(image: object) -> bytes:
-    if isinstance(image, bytes | bytearray | memoryview):
-        return bytes(image)
-    if not isinstance(image, str | os.PathLike):
-        raise BadImage(
-            f"the image is a {type(image).__name__}; "
-            "give a path, a file's bytes, an RGB array or a Pillow image"
-        )
-    try:
-        return Path(image).read_bytes()
-    except OSError as error:
-        raise BadImage(f"cannot read {image}: {error.strerror}; check the path") from None

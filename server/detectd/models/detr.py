@@ -24,6 +24,8 @@ from detectd_plugins import DetectionOutput
 REPOSITORY = "facebook/detr-resnet-50"
 REVISION = "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"
 CANVAS = 800  # the long side; 1,066 takes 1.8 times as long, for half a point of mAP
+# Ends the names of nodes that pass their first input on unchanged, unless the image is padded.
+PADDING_ONLY = "#padding"
 
 _MAX_BATCH = 8  # one image of this size keeps much of a GPU busy: more would only take memory
 _UNUSED_IDS = {0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83}  # COCO named these, and labelled none
@@ -106,7 +108,7 @@ class _Detr(GraphBuilder):
     def backbone(self) -> str:
         x = self.convolve(f"{_BACKBONE}.conv1", f"{_BACKBONE}.bn1", IMAGE, stride=2)
         x = self.node("Relu", f"{_BACKBONE}.act1", x)
-        x = self.node("Mul", f"{_BACKBONE}.maxpool#mask", x, self.masks[2])
+        x = self.node("Mul", f"{_BACKBONE}.maxpool{PADDING_ONLY}", x, self.masks[2])
         window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
         x = self.node("MaxPool", f"{_BACKBONE}.maxpool", x, **window)
         scale = 4
@@ -119,7 +121,7 @@ class _Detr(GraphBuilder):
 
     def bottleneck(self, name: str, x: str, mask: str, stride: int) -> str:
         y = self.node("Relu", f"{name}.act1", self.convolve(f"{name}.conv1", f"{name}.bn1", x))
-        y = self.node("Mul", f"{name}.act1#mask", y, mask)
+        y = self.node("Mul", f"{name}.act1{PADDING_ONLY}", y, mask)
         y = self.convolve(f"{name}.conv2", f"{name}.bn2", y, stride)
         y = self.convolve(f"{name}.conv3", f"{name}.bn3", self.node("Relu", f"{name}.act2", y))
         if f"{name}.downsample.0.weight" in self.weights:

@@ -1,27 +1,37 @@
-"""Pixels to boxes on the CPU."""
+"""Pixels to boxes on the CPU, an image at a time: a batch would only spill out of the caches."""
 
 import ctypes
+import time
 import zipfile
+from collections import defaultdict
 
-import cv2
 import numpy as np
+import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
 from detectd import resources
-from detectd.backends.base import UNDECODED, BackendOptions, Decoder, Lane, Outcome
-from detectd.backends.cpu.graph import CpuGraph, Tensors
-from detectd.errors import ModelError
-from detectd.images.decode import Pixels, fit_pixels
-from detectd.models.info import InputSpec
-from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD, Model
+from detectd.backends.base import UNDECODED, BackendOptions, Decoder, Lane, LayerTime, Outcome
+from detectd.backends.cpu.graph import CpuGraph
+from detectd.backends.cpu.inputs import network_inputs
+from detectd.backends.cpu.profile import Profiler
+from detectd.backends.segments import PluginStep
+from detectd.errors import BackendError, ModelError
+from detectd.images.decode import Pixels
+from detectd.models.detr import PADDING_ONLY
+from detectd.models.graph import ancestors
+from detectd.models.load import load_model
+from detectd.models.model import COUNT, DETECTIONS, Model
 
-_BT601 = np.array([[0.299, 0.587, 0.114]], np.float32)
+# A lane for each core gives the most images a second. Networks with this many bytes of weights
+# take long enough for threads to share one image at little cost, and it is then answered sooner.
+_HEAVY = 64 << 20
+_CORES_FOR_HEAVY = 8
+_MAX_BATCH = 4  # spreads the cost of passing jobs about, and leaves work for the other lanes
+_PROFILING_SHARE = 0.01  # of one core's time
 
 
 def open_cpu(spec: str, options: BackendOptions) -> "CpuBackend":
-    from detectd.models.load import load_model
-
     model = None if zipfile.is_zipfile(spec) else load_model(spec)
     if not isinstance(model, Model):
         raise ModelError(
@@ -32,64 +42,108 @@ def open_cpu(spec: str, options: BackendOptions) -> "CpuBackend":
 
 
 class CpuBackend:
+    """Also its own lanes: they share the sessions, and so the weights."""
+
     name = "cpu"
     jpeg_pixels = 0
-    max_batch = 1
 
-    def __init__(self, model: Model, options: BackendOptions) -> None:
-        cores = options.cores or resources.cores()
-        lanes = options.lanes or cores
-        self.info = model.info
-        self.description = f"ONNX Runtime {onnxruntime.__version__}, FP32, on {cores} CPU cores"
-        self._graph = CpuGraph(model.graph, max(1, cores // lanes))
-        blank = np.zeros((1, self.info.input.width, 3), np.uint8)
-        self.max_rows = self._graph.run(network_inputs(blank, self.info.input, 1.0))[
-            DETECTIONS
-        ].shape[1]
+    def __init__(self, model: Model, cores: int, lanes: int, max_batch: int) -> None:
+        self.info, self.max_batch = model.info, max_batch
+        self.description = f"ONNX Runtime {onnxruntime.__version__} in fp32, on {cores} CPU cores"
         self.lanes: list[Lane] = [self] * lanes
+        spec, start = self.info.input, time.perf_counter()
+        # The pool's threads are for the cores that the lanes' own leave free.
+        self._graph = CpuGraph(_never_padded(model.graph), threads=max(1, cores - lanes + 1))
+        blank = network_inputs(np.zeros((spec.height, spec.width, 3), np.uint8), spec, 1.0)
+        try:
+            self.max_rows = self._graph.run(blank)[DETECTIONS].shape[1]
+        except Exception as error:
+            raise ModelError(
+                f"{self.info.name} fails on a {spec.width}x{spec.height} image ({error}); "
+                "check the input's size and channels"
+            ) from error
+        # A sample of layer times costs what loading and warming just did.
+        self.profile_interval = (time.perf_counter() - start) / _PROFILING_SHARE
+        self._profiler = Profiler(self._graph, blank)
+        sources = (step.source for step in self._graph.steps)
+        plugins = (type(step.plugin).__name__ for step in sources if isinstance(step, PluginStep))
+        self._ran = ("onnxruntime", *dict.fromkeys(plugins))
 
     @classmethod
     def from_model(cls, model: Model, options: BackendOptions) -> "CpuBackend":
-        return cls(model, options)
+        cores = options.cores or resources.cores()
+        heavy = model.graph.ByteSize() >= _HEAVY
+        lanes = options.lanes or (max(1, cores // _CORES_FOR_HEAVY) if heavy else cores)
+        return cls(model, cores, lanes, 1 if heavy else min(options.max_batch, _MAX_BATCH))
 
     def run(self, jobs: NDArray[np.void], profile: bool = False) -> Outcome:
-        spec = self.info.input
-        rows = np.zeros((len(jobs), self.max_rows, 6), np.float32)
-        counts = np.full(len(jobs), UNDECODED, np.int32)
+        outcome = Outcome(
+            rows=np.zeros((len(jobs), self.max_rows, 6), np.float32),
+            counts=np.full(len(jobs), UNDECODED, np.int32),
+            decoders=np.full(len(jobs), Decoder.CPU, np.uint8),
+            stages=defaultdict(float),
+            ran=self._ran,
+        )
         for index, (address, _, width, height, threshold, jpeg, _) in enumerate(jobs.tolist()):
             if not jpeg:
-                rgb = np.ndarray(
-                    (height, width, 3),
-                    np.uint8,
-                    (ctypes.c_uint8 * (height * width * 3)).from_address(address),
-                )
-                outputs = self._graph.run(network_inputs(rgb, spec, threshold))
-                rows[index], counts[index] = outputs[DETECTIONS][0], outputs[COUNT][0]
-        spec.unplace(rows, spec.place(np.stack([jobs["width"], jobs["height"]], 1)))
-        return Outcome(
-            rows, counts, np.full(len(jobs), Decoder.CPU, np.uint8), ran=("onnxruntime",)
-        )
+                try:
+                    rgb = _pixels_at(address, width, height)
+                    self._detect(rgb, threshold, outcome, index, profile and not outcome.layers)
+                except Exception as error:
+                    raise BackendError(f"{self.info.name} failed on the CPU: {error}") from error
+        # One image is profiled, and each of the others runs the same layers.
+        outcome.layers = [LayerTime(*row[:2], row.seconds * len(jobs)) for row in outcome.layers]
+        return outcome
 
     def close(self) -> None:
         self.lanes.clear()
+        self._profiler.close()
+
+    def _detect(
+        self, rgb: Pixels, threshold: float, outcome: Outcome, index: int, profile: bool
+    ) -> None:
+        spec, stages = self.info.input, outcome.stages
+        start = time.perf_counter()
+        tensors = network_inputs(rgb, spec, threshold)
+        prepared = time.perf_counter()
+        if profile:
+            outcome.layers = self._profiler.run(tensors)
+            stages["network"] += sum(row.seconds for row in outcome.layers[:-1])
+            stages["nms"] += outcome.layers[-1].seconds
+        else:
+            *network, head = self._graph.steps
+            for step in network:
+                step.run(tensors)
+            inferred = time.perf_counter()
+            head.run(tensors)
+            stages["network"] += inferred - prepared
+            stages["nms"] += time.perf_counter() - inferred
+        stages["preprocess"] += prepared - start
+        count = outcome.counts[index] = tensors[COUNT][0]
+        rows = outcome.rows[index : index + 1, :count]
+        rows[:] = tensors[DETECTIONS][:, :count]
+        spec.unplace(rows, spec.place([rgb.shape[1::-1]]))
 
 
-def network_inputs(rgb: Pixels, spec: InputSpec, threshold: float) -> Tensors:
-    """A batch of one. A masked image needs no padding here, since the CPU takes any size."""
-    x, y, width, height = spec.place(rgb.shape[1::-1]).tolist()
-    pixels = fit_pixels(rgb, spec)
-    if spec.channels == "gray":
-        planes = [cv2.transform(pixels.astype(np.float32), _BT601)]
-    else:
-        planes = list(cv2.split(pixels))[:: -1 if spec.channels == "bgr" else 1]
-    size = (height, width) if spec.resize == "mask" else (spec.height, spec.width)
-    image = np.zeros((1, len(planes), *size), np.float32)
-    placed = image[0, :, y : y + height, x : x + width]
-    for target, plane, mean, scale in zip(placed, planes, spec.mean, spec.scale, strict=True):
-        np.subtract(plane, np.float32(mean), out=target)
-        target *= scale
-    return {
-        IMAGE: image,
-        THRESHOLD: np.array([threshold], np.float32),
-        EXTENT: np.array([[width, height]], np.float32),
+def _pixels_at(address: int, width: int, height: int) -> Pixels:
+    memory = (ctypes.c_uint8 * (height * width * 3)).from_address(address)
+    return np.frombuffer(memory, np.uint8).reshape(height, width, 3)
+
+
+def _never_padded(source: onnx.ModelProto) -> onnx.ModelProto:
+    """Without the nodes that blank a masked image's padding, which keep layers from fusing."""
+    skipped = {
+        node.output[0]: node.input[0]
+        for node in source.graph.node
+        if node.name.endswith(PADDING_ONLY)
     }
+    if not skipped:
+        return source
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    for node in model.graph.node:
+        node.input[:] = [skipped.get(name, name) for name in node.input]
+    nodes, _ = ancestors(model.graph.node, [DETECTIONS])
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model

@@ -1,64 +1,53 @@
 """Runs a graph on ready tensors: standard nodes on ONNX Runtime, plugins as their references."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
+from detectd.backends.cpu.session import open_session
 from detectd.backends.segments import PluginStep, Segment, split
-from detectd.errors import ModelError
 
 Tensors = dict[str, NDArray[Any]]
 
 
+class Step(NamedTuple):
+    source: Segment | PluginStep
+    compute: Callable[..., Sequence[NDArray[Any]]]
+
+    @classmethod
+    def of_session(cls, segment: Segment, session: onnxruntime.InferenceSession) -> "Step":
+        def compute(*inputs: NDArray[Any]) -> Sequence[NDArray[Any]]:
+            return session.run(segment.outputs, dict(zip(segment.inputs, inputs, strict=True)))
+
+        return cls(segment, compute)
+
+    def run(self, tensors: Tensors) -> None:
+        """Adds this step's outputs to `tensors`."""
+        outputs = self.compute(*(tensors[name] for name in self.source.inputs))
+        tensors.update(zip(self.source.outputs, outputs, strict=False))
+
+
 class CpuGraph:
-    """Any number of threads may call `run` at once."""
+    """Any number of threads may run it at once."""
 
     def __init__(self, graph: onnx.ModelProto, threads: int = 1) -> None:
-        self._graph = graph
-        self._threads = threads
+        self.threads = threads
         self._outputs = [value.name for value in graph.graph.output]
-        self._steps = self._load(graph)
+        self.steps = [
+            Step.of_session(piece, open_session(piece.graph.SerializeToString(), threads))
+            if isinstance(piece, Segment)
+            else Step(piece, piece.plugin.reference)
+            for piece in split(graph)
+        ]
 
     def run(
         self, feeds: Mapping[str, NDArray[Any]], outputs: Sequence[str] | None = None
     ) -> Tensors:
+        """`outputs` may also name what goes into a plugin, or comes out of one."""
         tensors = dict(feeds)
-        for step in self._steps:
+        for step in self.steps:
             step.run(tensors)
         return {name: tensors[name] for name in outputs or self._outputs}
-
-    def _load(self, graph):
-        return [
-            _Session(step, self._threads) if isinstance(step, Segment) else _Reference(step)
-            for step in split(graph)
-        ]
-
-
-class _Reference:
-    def __init__(self, step: PluginStep) -> None:
-        self.step = step
-
-    def run(self, tensors: Tensors) -> None:
-        results = self.step.plugin.reference(*(tensors[name] for name in self.step.inputs))
-        tensors.update(zip(self.step.outputs, results, strict=False))
-
-
-class _Session:
-    def __init__(self, segment: Segment, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self.inputs, self.outputs = segment.inputs, segment.outputs
-        try:
-            self.session = onnxruntime.InferenceSession(
-                segment.graph.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:
-            raise ModelError(f"ONNX Runtime cannot load the network: {error}") from error
-
-    def run(self, tensors: Tensors) -> None:
-        results = self.session.run(self.outputs, {name: tensors[name] for name in self.inputs})
-        tensors.update(zip(self.outputs, results, strict=True))
