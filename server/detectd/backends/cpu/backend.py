@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from detectd import resources
 from detectd.backends.base import UNDECODED, BackendOptions, Decoder, Lane, LayerTime, Outcome
-from detectd.backends.cpu.graph import CpuGraph
+from detectd.backends.cpu.graph import CpuGraph, Reference
 from detectd.backends.cpu.inputs import network_inputs
 from detectd.backends.cpu.profile import Profiler
-from detectd.backends.segments import PluginStep
 from detectd.errors import BackendError, ModelError
 from detectd.images.decode import Pixels
 from detectd.models.detr import PADDING_ONLY
@@ -63,11 +62,10 @@ class CpuBackend:
                 "check the input's size and channels"
             ) from error
         # A sample of layer times costs what loading and warming just did.
-        self.profile_interval = (time.perf_counter() - start) / _PROFILING_SHARE
+        self.profile_interval = min((time.perf_counter() - start) / _PROFILING_SHARE, 60.0)
         self._profiler = Profiler(self._graph, blank)
-        sources = (step.source for step in self._graph.steps)
-        plugins = (type(step.plugin).__name__ for step in sources if isinstance(step, PluginStep))
-        self._ran = ("onnxruntime", *dict.fromkeys(plugins))
+        plugins = (step.plugin for step in self._graph.steps if isinstance(step, Reference))
+        self._ran = ("onnxruntime", *dict.fromkeys(type(plugin).__name__ for plugin in plugins))
 
     @classmethod
     def from_model(cls, model: Model, options: BackendOptions) -> "CpuBackend":

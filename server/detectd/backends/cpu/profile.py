@@ -19,9 +19,7 @@ import onnx
 import orjson
 
 from detectd.backends.base import LayerTime
-from detectd.backends.cpu.graph import CpuGraph, Step, Tensors
-from detectd.backends.cpu.session import open_session
-from detectd.backends.segments import Segment
+from detectd.backends.cpu.graph import CpuGraph, Reference, Session, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +46,9 @@ class Profiler:
                     continue
                 start = time.perf_counter()
                 step.run(tensors)
-                if not isinstance(step.source, Segment):
+                if isinstance(step, Reference):
                     seconds = time.perf_counter() - start
-                    times.append(LayerTime((_layer(step.source.name),), True, seconds))
+                    times.append(LayerTime((_layer(step.name),), True, seconds))
             self._next = self._maker.submit(self._make_twins)
         return times
 
@@ -65,9 +63,9 @@ class Profiler:
         twins, tensors = {}, dict(self._blank)
         try:
             for index, step in enumerate(self._graph.steps):
-                if isinstance(step.source, Segment):
-                    twins[index] = _Twin(step.source, self._graph.threads)
-                    step = twins[index].step
+                if isinstance(step, Session):
+                    twins[index] = _Twin(step)
+                    step = twins[index].session
                 step.run(tensors)
         except OSError as error:
             log.warning("no layer times (%s); set TMPDIR to a writable folder", error)
@@ -75,21 +73,18 @@ class Profiler:
 
 
 class _Twin:
-    def __init__(self, segment: Segment, threads: int) -> None:
-        self._nodes = segment.graph.graph.node
+    def __init__(self, original: Session) -> None:
         # The trace loses its name as soon as both sides have it open, so that no way of dying
         # leaves it behind.
         with tempfile.TemporaryDirectory(prefix="detectd-") as folder:
-            graph = segment.graph.SerializeToString()
-            self._session = open_session(graph, threads, f"{folder}/trace")
+            self.session = original.traced(f"{folder}/trace")
             [path] = Path(folder).iterdir()
             self.trace = path.open("rb")
-        self.step = Step.of_session(segment, self._session)
 
     def measure(self, tensors: Tensors) -> list[LayerTime]:
         with self.trace:
-            self.step.run(tensors)
-            self._session.end_profiling()
+            self.session.run(tensors)
+            self.session.runtime.end_profiling()
             try:
                 events = orjson.loads(self.trace.read())
             except orjson.JSONDecodeError:
@@ -100,7 +95,7 @@ class _Twin:
             for event in events
             if event["name"].endswith("_kernel_time")
         }
-        return attribute(kernels, self._nodes)
+        return attribute(kernels, self.session.nodes)
 
 
 def attribute(kernels: dict[str, float], nodes: Sequence[onnx.NodeProto]) -> list[LayerTime]:
