@@ -160,8 +160,9 @@ def adder2d() -> Iterator[str]:
 
 
 def bandwidth() -> Iterator[str]:
-    source = torch.empty(1 << 29, dtype=torch.uint8)
-    copy = 2 * source.nbytes / microseconds(partial(torch.empty_like(source).copy_, source))
+    source, target = torch.zeros(2, 1 << 27)
+    copies = (partial(target.copy_, source), partial(torch.neg, source, out=target))
+    copy = 2 * source.nbytes / min(map(microseconds, copies))
     yield f"| Against a copy at {copy / 1e3:,.0f} GB/s | input | FP16 | FP32 |"
     scaled = partial(Normalize, scale=np.full(512, 20), channel_shared=False)
     for (name, plugin, shapes), index in product(

@@ -17,7 +17,7 @@ using Weights = Pack<float, FILTERS>;  // laid out as [FILTER_GROUPS, CHANNELS, 
 
 extern "C" __global__ void __launch_bounds__(WARP * SPLIT) adder2d(
     const VALUE_T* __restrict__ x, VALUE_T* __restrict__ y, const Weights* __restrict__ weights, unsigned pixels) {
-    __shared__ float partial[SPLIT][FILTERS * PIXELS][WARP];
+    __shared__ float partial[SPLIT][FILTERS][WARP];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int group = blockIdx.x % FILTER_GROUPS;
     const unsigned first_pixel = blockIdx.x / FILTER_GROUPS * PIXELS * WARP + lane;
@@ -55,15 +55,20 @@ extern "C" __global__ void __launch_bounds__(WARP * SPLIT) adder2d(
     }
 
 #pragma unroll
-    for (int i = 0; i < FILTERS * PIXELS; ++i) partial[warp][i][lane] = sums[i / PIXELS][i % PIXELS];
-    __syncthreads();
-    for (int i = warp; i < FILTERS * PIXELS; i += SPLIT) {
-        const int filter = group * FILTERS + i / PIXELS;
-        const unsigned pixel = first_pixel + i % PIXELS * WARP;
-        float sum = 0;
+    for (int p = 0; p < PIXELS; ++p) {
+        if (p) __syncthreads();
 #pragma unroll
-        for (int w = 0; w < SPLIT; ++w) sum += partial[w][i][lane];
-        if (filter < OUT_CHANNELS && pixel < pixels)
-            y[((long long)(pixel / OUT_PLANE) * OUT_CHANNELS + filter) * OUT_PLANE + pixel % OUT_PLANE] = VALUE_T(-sum);
+        for (int f = 0; f < FILTERS; ++f) partial[warp][f][lane] = sums[f][p];
+        __syncthreads();
+        const unsigned pixel = first_pixel + p * WARP;
+        const long long start = (long long)(pixel / OUT_PLANE) * OUT_CHANNELS * OUT_PLANE;
+        for (int f = warp; f < FILTERS; f += SPLIT) {
+            const int filter = group * FILTERS + f;
+            float sum = 0;
+#pragma unroll
+            for (int w = 0; w < SPLIT; ++w) sum += partial[w][f][lane];
+            if (filter < OUT_CHANNELS && pixel < pixels)
+                y[start + filter * OUT_PLANE + pixel % OUT_PLANE] = VALUE_T(-sum);
+        }
     }
 }

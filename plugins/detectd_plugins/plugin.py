@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,11 +19,11 @@ TYPES: dict[str, type["Plugin"]] = {}  # by name, and by alias
 
 
 def _finite_float32(value: Any) -> NDArray[np.float32]:
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"), suppress(TypeError, ValueError):
         array = np.array(value, np.float32, order="C", ndmin=1)
-    if not array.size or not np.isfinite(array).all():
-        raise ValueError("must hold finite numbers")
-    return array
+        if array.size and np.isfinite(array).all():
+            return array
+    raise ValueError("must hold finite numbers")
 
 
 # Field types. ONNX and TensorRT store floats in 32 bits, so these are rounded from the start, and

@@ -123,19 +123,19 @@ class Layer(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPlu
     def supports_format_combination(
         self, position: int, tensors: Sequence[Any], input_count: int
     ) -> bool:
+        linear = tensors[position].desc.format == trt.TensorFormat.LINEAR
+        return linear and self.supports_type(position, tensors, input_count)
+
+    def supports_type(self, position: int, tensors: Sequence[Any], input_count: int) -> bool:
         """Only the tensors up to `position` are decided, so the last input speaks for them all."""
-        asked = tensors[position].desc
-        if asked.format != trt.TensorFormat.LINEAR or asked.type not in _DTYPES:
-            return False
-        if position < input_count - 1:
-            return True
+        dtype = _DTYPES.get(tensors[position].desc.type)
+        if dtype is None or position < input_count - 1:
+            return dtype is not None
         try:
             outputs = self.plugin.outputs(_largest(tensors[:input_count]))
         except ValueError:
             return False
-        return (
-            position < input_count or _DTYPES[asked.type] == outputs[position - input_count].dtype
-        )
+        return position < input_count or dtype == outputs[position - input_count].dtype
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self.plugin.outputs(_largest(inputs))

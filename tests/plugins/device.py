@@ -60,3 +60,8 @@ def replay(case, launch, workspace_size):
     for first, second in zip(*runs, strict=True):
         np.testing.assert_array_equal(first, second, "a second run gave another result")
     return runs[0]
+
+
+def run(case):
+    with current():
+        return replay(case, *case.plugin.compile(case.types))

@@ -9,8 +9,7 @@ from tests.plugins.cases import Case
 
 
 def check(case):
-    with device.current():
-        outputs = device.replay(case, *case.plugin.compile(case.types))
+    outputs = device.run(case)
     cases.assert_matches_reference(case, outputs)
     return outputs
 

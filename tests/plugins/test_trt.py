@@ -41,15 +41,15 @@ def layer_of(plugin):
     return create(type(plugin).__name__, [field(*item) for item in plugin.fields().items()])
 
 
-def describe(tensor, layout=trt.TensorFormat.LINEAR):
+def describe(tensor):
     desc = trt.PluginTensorDesc()
-    desc.dims, desc.type, desc.format = tensor.shape, DATA_TYPES[tensor.dtype.name], layout
+    desc.dims, desc.type = tensor.shape, DATA_TYPES[tensor.dtype.name]
     return desc
 
 
-def with_free_batch(tensor, **options):
+def with_free_batch(tensor):
     dynamic = trt.DynamicPluginTensorDesc()
-    dynamic.desc = describe(tensor._replace(shape=(-1, *tensor.shape[1:])), **options)
+    dynamic.desc = describe(tensor._replace(shape=(-1, *tensor.shape[1:])))
     dynamic.min, dynamic.opt, dynamic.max = (1, *tensor.shape[1:]), tensor.shape, tensor.shape
     return dynamic
 
@@ -117,7 +117,7 @@ def test_a_subclass_from_outside_gets_a_creator():
 
 @every_plugin
 @pytest.mark.parametrize("seed", range(2))
-def test_a_layer_takes_linear_tensors_of_its_own_types_only(make, seed):
+def test_a_layer_takes_tensors_of_its_own_types_only(make, seed):
     case = make(seed)
     layer, outputs = layer_of(case.plugin), case.plugin.outputs(case.types)
     tensors, inputs = [*case.types, *outputs], len(case.types)
@@ -125,14 +125,13 @@ def test_a_layer_takes_linear_tensors_of_its_own_types_only(make, seed):
     types = [DATA_TYPES[tensor.dtype.name] for tensor in tensors]
     assert layer.get_output_data_types(types[:inputs]) == types[inputs:]
 
-    def supports(position, tensor, **options):
+    def supports(position, tensor):
         offer = list(map(with_free_batch, tensors))
-        offer[position] = with_free_batch(tensor, **options)
-        return layer.supports_format_combination(position, offer, inputs)
+        offer[position] = with_free_batch(tensor)
+        return layer.supports_type(position, offer, inputs)
 
     for position, tensor in enumerate(tensors):
         assert supports(position, tensor)
-        assert not supports(position, tensor, layout=trt.TensorFormat.CHW4)
     assert not supports(inputs - 1, tensors[inputs - 1]._replace(dtype=np.dtype(np.int32)))
     other = np.float16 if outputs[0].dtype == np.float32 else np.float32
     assert not supports(inputs, outputs[0]._replace(dtype=np.dtype(other)))
