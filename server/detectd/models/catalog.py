@@ -1,25 +1,109 @@
-"""Models that can be asked for by name."""
+"""Trained Caffe SSDs that can be asked for by name, from where Open Model Zoo 2023.3 kept them."""
 
-VOC_LABELS = [
-    "background",
-    "aeroplane",
-    "bicycle",
-    "bird",
-    "boat",
-    "bottle",
-    "bus",
-    "car",
-    "cat",
-    "chair",
-    "cow",
-    "diningtable",
-    "dog",
-    "horse",
-    "motorbike",
-    "person",
-    "pottedplant",
-    "sheep",
-    "sofa",
-    "train",
-    "tvmonitor",
-]
+from typing import NamedTuple
+
+from detectd.models.downloads import Download, fetch
+from detectd.models.manifest import Manifest
+from detectd.models.names import MANIFEST
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+VOC_LABELS = _names("""
+    background, aeroplane, bicycle, bird, boat, bottle, bus, car, cat, chair, cow, diningtable, dog,
+    horse, motorbike, person, pottedplant, sheep, sofa, train, tvmonitor
+""")
+COCO_LABELS = _names("""
+    background, person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
+    fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant,
+    bear, zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard,
+    sports ball, kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, bottle,
+    wine glass, cup, fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, carrot,
+    hot dog, pizza, donut, cake, chair, couch, potted plant, bed, dining table, toilet, tv, laptop,
+    mouse, remote, keyboard, cell phone, microwave, oven, toaster, sink, refrigerator, book, clock,
+    vase, scissors, teddy bear, hair drier, toothbrush
+""")
+
+
+class Entry(NamedTuple):
+    downloads: tuple[Download, ...]  # one prototxt and one caffemodel in all
+    labels: list[str]
+    mean: list[float]
+    scale: float
+
+
+_ZOO = "https://storage.openvinotoolkit.org/repositories/open_model_zoo/public"
+_VGG = "models/VGGNet/VOC0712Plus"
+
+CATALOG = {
+    "mobilenet-ssd": Entry(
+        (
+            Download(
+                "https://raw.githubusercontent.com/chuanqi305/MobileNet-SSD/"
+                "ba00fc987b3eb0ba87bb99e89bf0298a2fd10765/MobileNetSSD_deploy.prototxt",
+                "71b465ac516f06b713807b850febe933547b741be15b3382723e7d4503a4d135ce8b13376d66b3bb1e4793cdd3338742",
+            ),
+            Download(
+                f"{_ZOO}/2021.4/mobilenet-ssd/MobileNetSSD_deploy.caffemodel",
+                "21726b46b567b1d81241d8378305cf32185e03e0fc71c36ca85ccf34ad76f0ec7688494172a9e39139cd04fde50643af",
+            ),
+        ),
+        VOC_LABELS,
+        mean=[127.5],
+        scale=0.007843,
+    ),
+    "ssd300": Entry(
+        (
+            Download(
+                f"{_ZOO}/2021.4/ssd300/models_VGGNet_VOC0712Plus_SSD_300x300_ft.tar.gz",
+                "2c96cb2aeb08044b1475b5e80523f956317e764ceea8d603d12adebe00951ec25d38f5c060c1bf6d215792a355559c3c",
+                members=(
+                    f"{_VGG}/SSD_300x300_ft/deploy.prototxt",
+                    f"{_VGG}/SSD_300x300_ft/VGG_VOC0712Plus_SSD_300x300_ft_iter_160000.caffemodel",
+                ),
+            ),
+        ),
+        VOC_LABELS,
+        mean=[104, 117, 123],
+        scale=1,
+    ),
+    "ssd512": Entry(
+        (
+            Download(
+                f"{_ZOO}/2021.4/ssd512/models_VGGNet_VOC0712Plus_SSD_512x512.tar.gz",
+                "569b25de77ebd11c19fd9934dff148251505414cd3eec0f7419c60f5efc27666b20fc64df1131bc755f61d77335ad0e0",
+                members=(
+                    f"{_VGG}/SSD_512x512/deploy.prototxt",
+                    f"{_VGG}/SSD_512x512/VGG_VOC0712Plus_SSD_512x512_iter_240000.caffemodel",
+                ),
+            ),
+        ),
+        VOC_LABELS,
+        mean=[104, 117, 123],
+        scale=1,
+    ),
+    "pelee-coco": Entry(
+        (
+            Download(
+                f"{_ZOO}/2022.1/pelee-coco/pelee_coco.tar.gz",
+                "40b5113a6811e6f52d91c72a1b67b7a4c3117ca22e7079d7d440308c5f1b6cd9a4a6c77ad5214a449765027e16399243",
+                members=(
+                    "pelee_coco/deploy.prototxt",
+                    "pelee_coco/pelee_coco_304x304_acc3889.caffemodel",
+                ),
+            ),
+        ),
+        COCO_LABELS,
+        mean=[103.94, 116.78, 123.68],
+        scale=0.017,
+    ),
+}
+
+
+def catalog_manifest(name: str) -> Manifest:
+    """Downloads the model, unless the cache has it."""
+    downloads, labels, mean, scale = CATALOG[name]
+    table = {"labels": labels, "input": {"mean": mean, "scale": scale, "resize": "stretch"}}
+    return Manifest.of(table, fetch(name, downloads) / MANIFEST)

@@ -1,5 +1,6 @@
 """Reads a model's files, and names the cause when one is not what it should be."""
 
+import re
 from pathlib import Path
 
 from detectd.errors import ModelError
@@ -28,4 +29,4 @@ def read_text(path: Path, errors: str = "strict") -> str:
         raise ModelError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from None
     if "\0" in text:
         raise ModelError(f"{path} is not UTF-8 text; if it is the right file, save it as UTF-8")
-    return "\n".join(text.splitlines())
+    return re.sub(r"\r\n?", "\n", text)

@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
-from detectd_plugins import DetectionOutput, Plugin
+from detectd_plugins import Plugin
+from detectd_plugins.nodes import OPSET as PLUGIN_OPSET
 from detectd_plugins.nodes import to_node
-from detectd_plugins.plugin import DOMAIN
 
 OPSET = 18
 IR_VERSION = 9
 BATCH = "N"
+RESERVED = (IMAGE, THRESHOLD, EXTENT, DETECTIONS, COUNT)
 
 Array = NDArray[Any]
 Pair = int | Sequence[int]  # one for both axes, or height and width
@@ -28,12 +29,12 @@ Pair = int | Sequence[int]  # one for both axes, or height and width
 class GraphBuilder:
     """Methods take tensor names, and return the name of the tensor that they make."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, opset: int = OPSET) -> None:
+        self.name, self.opset = name, opset
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, Array] = {}
-        self._inputs: list[onnx.ValueInfoProto] = []
-        self._taken = {IMAGE, THRESHOLD, EXTENT, DETECTIONS, COUNT}
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self._taken = set(RESERVED)
 
     def reserve(self, names: Iterable[str]) -> None:
         self._taken.update(names)
@@ -50,7 +51,7 @@ class GraphBuilder:
     def input(self, name: str, shape: Sequence[int | str]) -> str:
         """A float32 input. `shape` leaves out the batch; a string is a free dimension."""
         self._taken.add(name)
-        self._inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape]))
+        self.inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape]))
         return name
 
     def constant(self, name: str, value: ArrayLike) -> str:
@@ -117,19 +118,29 @@ class GraphBuilder:
         self.nodes.append(to_node(plugin, list(inputs), [name], name))
         return name
 
-    def finish(self, name: str, head: DetectionOutput, loc: str, conf: str) -> onnx.ModelProto:
-        """End the graph in `head`, and leave out whatever that does not depend on."""
+    def finish(self, name: str, head: Plugin, loc: str, conf: str) -> onnx.ModelProto:
+        """End the graph in a DetectionOutput, and leave out whatever that does not depend on."""
         self.input(THRESHOLD, [])
         last = to_node(head, [loc, conf, THRESHOLD], [DETECTIONS, COUNT], self.unique(name))
-        nodes, needed = ancestors([*self.nodes, last], [DETECTIONS])
+        self.nodes.append(last)
         outputs = [
             helper.make_tensor_value_info(DETECTIONS, TensorProto.FLOAT, [BATCH, "K", 6]),
             helper.make_tensor_value_info(COUNT, TensorProto.INT32, [BATCH]),
         ]
+        return self.extract(self.inputs, outputs)
+
+    def extract(
+        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+    ) -> onnx.ModelProto:
+        """The part of the graph that leads from `inputs` to `outputs`."""
+        given = {value.name for value in inputs}
+        later = [node for node in self.nodes if given.isdisjoint(node.output)]
+        nodes, needed = ancestors(later, [value.name for value in outputs])
+        opsets = [helper.make_opsetid("", self.opset), PLUGIN_OPSET]
         model = helper.make_model(
-            helper.make_graph(nodes, self.name, self._inputs, outputs),
-            ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
+            helper.make_graph(nodes, self.name, inputs, outputs),
+            ir_version=max(IR_VERSION, helper.find_min_ir_version_for(opsets[:1])),
+            opset_imports=opsets,
         )
         # Added last, since each `make_` above copies all that it is given.
         model.graph.initializer.extend(

@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -40,6 +41,7 @@ XY = Annotated[
     Field(min_length=2, max_length=2),
 ]
 Side = Annotated[int, Field(gt=0, le=8192)]
+Limit = Annotated[int, Field(ge=-1)]  # -1: none
 Label = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
@@ -70,8 +72,8 @@ class PriorLayer(Table):
 
 class Suppression(Table):
     nms_threshold: Annotated[float, Field(ge=0, le=1)] = 0.45
-    top_k: int = 400
-    keep_top_k: int = 200
+    top_k: Limit = 400
+    keep_top_k: Limit = 200
 
 
 class Output(Suppression):
@@ -83,7 +85,7 @@ class Output(Suppression):
     box_format: Literal["xyxy", "yxyx", "cxcywh"] = "xyxy"
     units: Literal["fractions", "pixels"] = "fractions"
     # For raw offsets.
-    priors: list[PriorLayer] = []
+    priors: str | list[PriorLayer] = []  # a .npy file, or a table for each feature map
     code_type: Literal["CORNER", "CENTER_SIZE", "CORNER_SIZE"] = "CENTER_SIZE"
     variances: Annotated[list[Positive], Field(min_length=4, max_length=4)] = [0.1, 0.1, 0.2, 0.2]
 
@@ -99,13 +101,13 @@ class Manifest(Table):
     _path: Path = PrivateAttr()
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
+    def read(cls, path: Path, **files: str) -> "Manifest":
         """A manifest file. Where that is missing, its folder's files must speak for themselves."""
         try:
             table = tomllib.loads(read_text(path)) if os.path.lexists(path) else {}
         except tomllib.TOMLDecodeError as error:
             raise ModelError(f"{path} is not valid TOML: {error}") from None
-        return cls.of(table, path)
+        return cls.of(files | table, path)
 
     @classmethod
     def of(cls, table: Mapping[str, Any], path: Path) -> "Manifest":
@@ -141,13 +143,16 @@ class Manifest(Table):
         return NETWORK_SUFFIXES.get(suffix, "caffe")
 
     def file(self, key: Literal["network", "weights", "labels"]) -> Path:
-        return self.path.parent / Path(getattr(self, key)).expanduser()
+        return self.beside(getattr(self, key))
+
+    def beside(self, name: str) -> Path:
+        return self.path.parent / os.path.expanduser(name)  # noqa: PTH111  Path's form may raise
 
     def error(self, problem: str) -> ModelError:
         return ModelError(f"{self.path}: {problem}")
 
     def input_spec(
-        self, channels: int, width: int | None, height: int | None, known: Mapping[str, Any]
+        self, channels: int, width: int, height: int, known: Mapping[str, Any]
     ) -> InputSpec:
         """[input], completed from the network's input shape and from what its files record."""
         defaults = {"size": width and height and [width, height], "resize": "stretch", **known}
@@ -170,6 +175,16 @@ class Manifest(Table):
         width, height = values.pop("size")
         return InputSpec(width=width, height=height, **values)
 
+    def fixed_input_spec(self, channels: int, height: int, width: int) -> InputSpec:
+        """For a network that takes this size alone. 0 is a free dimension."""
+        spec = self.input_spec(channels, width, height, {})
+        if width not in (0, spec.width) or height not in (0, spec.height):
+            raise self.error(
+                f"input.size is {self.input.size}, but {self.network} takes {[width, height]}; "
+                "remove the key"
+            )
+        return spec
+
     def suppression_only(self) -> dict[str, Any]:
         """What [output] changes in a network that has a DetectionOutput of its own."""
         given = self.output.model_dump(exclude_unset=True)
@@ -187,16 +202,26 @@ class Manifest(Table):
         if self.labels is None and len(labels) == 1:
             self.labels = labels[0]
 
-        def only(key: str, *suffixes: str) -> str:
-            found = [x for x in names if x.lower().endswith(suffixes) and x not in labels]
-            if len(found) != 1:
-                what = ", ".join(found) or f"no {' or '.join(suffixes)} file"
-                raise ModelError(f'{folder} holds {what}; name one in {self.path}: {key} = "FILE"')
-            return found[0]
+        def only(key: str, *patterns: str) -> str:
+            """The one file that fits the first pattern that any file fits."""
+            for pattern in patterns:
+                found = [x for x in names if fnmatch(x.lower(), pattern) and x not in labels]
+                if len(found) == 1:
+                    return found[0]
+                if found:
+                    raise ModelError(
+                        f"{folder} holds {', '.join(found)}; "
+                        f'name one in {self.path}, as {key} = "{found[0]}"'
+                    )
+            raise ModelError(
+                f"{folder} holds no {key} file ({', '.join(patterns)}); "
+                f'add one, or give its path in {self.path}, as {key} = "PATH"'
+            )
 
-        self.network = self.network or only("network", *NETWORK_SUFFIXES)
+        networks = ["*deploy*.prototxt", *(f"*{suffix}" for suffix in NETWORK_SUFFIXES)]
+        self.network = self.network or only("network", *networks)
         if self.kind == "caffe":
-            self.weights = self.weights or only("weights", ".caffemodel")
+            self.weights = self.weights or only("weights", "*.caffemodel")
         elif self.weights:
             raise self.error(f"{self.network} holds its own weights; remove the key `weights`")
 

@@ -12,11 +12,9 @@ from detectd.models.caffe import arithmetic, iplugin, ssd
 from detectd.models.caffe.formats import Caffemodel, Message, Prototxt
 from detectd.models.caffe.layer import LAYERS, Blob, Layer, Shape
 from detectd.models.graph import GraphBuilder
-from detectd.models.info import ModelInfo
-from detectd.models.labels import read_labels
+from detectd.models.heads import finished
 from detectd.models.manifest import Manifest
 from detectd.models.model import IMAGE, Model
-from detectd_plugins import create
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +39,9 @@ def load_caffe(manifest: Manifest) -> Model:
             "use the deploy.prototxt of an SSD, which ends in one"
         )
     network.add_layers(before=ends[0])
-
-    def finish(layer: Layer, loc: Blob, conf: Blob, priors: Blob) -> Model:
-        offsets, scores, fields = ssd.detection_output(layer, loc, conf, priors)
-        head = create("DetectionOutput", fields | overrides)
-        labels = read_labels(manifest, fields["num_classes"], fields["background_label_id"])
-        info = ModelInfo(name=manifest.name, labels=labels, input=spec)
-        return Model(info, layer.graph.finish(layer.name, head, offsets, scores))
-
-    return network.apply(finish, ends[0])
+    loc, conf, fields = network.apply(ssd.detection_output, ends[0])
+    name = prototxt.layers[ends[0]].name
+    return finished(network.graph, manifest, spec, fields | overrides, loc, conf, name)
 
 
 class Network:

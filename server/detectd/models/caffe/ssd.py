@@ -6,6 +6,7 @@ import numpy as np
 
 from detectd.models.caffe.layer import Blob, Layer, converts, pair
 from detectd.models.priors import prior_boxes
+from detectd_plugins import create
 
 
 @converts("PriorBox")
@@ -31,13 +32,15 @@ def prior_box(layer: Layer, features: Blob, image: Blob) -> Blob:
     return Blob("", (1, 2, boxes.size), priors=priors)
 
 
-def detection_output(layer: Layer, loc: Blob, conf: Blob, priors: Blob) -> tuple[str, str, Any]:
+def detection_output(
+    layer: Layer, loc: Blob, conf: Blob, priors: Blob
+) -> tuple[str, str, dict[str, Any]]:
     """The tensors that our DetectionOutput reads, and its fields."""
     params = layer.spec.detection_output_param
     if priors.priors is None or loc.priors is not None or conf.priors is not None:
         raise ValueError("its bottoms must be offsets, scores and PriorBox layers, in that order")
     boxes, variances = priors.priors
-    classes = params.num_classes
+    classes, background = params.num_classes, params.background_label_id
     wanted = len(boxes) * 4 * (1 if params.share_location else classes), len(boxes) * classes
     if (loc.size, conf.size) != wanted:
         raise ValueError(
@@ -50,7 +53,7 @@ def detection_output(layer: Layer, loc: Blob, conf: Blob, priors: Blob) -> tuple
         scores, activation, _ = conf.logits
     fields = {
         "num_classes": classes,
-        "background_label_id": params.background_label_id,
+        "background_label_id": background if 0 <= background < classes else -1,
         "priors": boxes,
         "variances": variances[0] if (variances == variances[0]).all() else variances,
         "code_type": params.CodeType.Name(params.code_type),
@@ -58,8 +61,9 @@ def detection_output(layer: Layer, loc: Blob, conf: Blob, priors: Blob) -> tuple
         "share_location": params.share_location,
         "nms_threshold": params.nms_param.nms_threshold,
         "eta": params.nms_param.eta,
-        "top_k": params.nms_param.top_k,
-        "keep_top_k": params.keep_top_k,
+        "top_k": max(params.nms_param.top_k, -1),
+        "keep_top_k": max(params.keep_top_k, -1),
         "activation": activation,
     }
+    create("DetectionOutput", fields)  # here, a bad field is reported with its line
     return loc.unshaped or loc.tensor, scores, fields

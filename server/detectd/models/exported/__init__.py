@@ -1,0 +1,1 @@
+"""Imports an ONNX file. `network.load_onnx` is the way in."""
