@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from detectd.errors import BadImage
+from detectd.images import jpeg
 from detectd.images.header import Header, open_image, orientation_of, pillow_errors
 from detectd.models.info import InputSpec
 
@@ -28,14 +29,16 @@ _UPRIGHT: dict[int, Callable[[Any], Any]] = {
 
 def decode(data: bytes, header: Header, fit: InputSpec | None = None) -> Pixels:
     """The first frame of a file. With `fit`, at the size that it has in that input."""
+    pixels: Any
     if header.baseline:
-        pixels = _decode_baseline(data)
+        pixels = _decode_baseline(data, header)
     else:
-        with open_image(data) as image:
-            pixels = to_rgb(image)
+        pixels = _decode_any(data, header)
     if fit:  # before turning it, so that there is less to turn
         width, height = fit.place(header.upright)[2:].tolist()
         pixels = _resize(pixels, *((height, width) if header.orientation > 4 else (width, height)))
+    if pixels.shape[2] == 4:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
     return upright(pixels, header.orientation)
 
 
@@ -84,13 +87,26 @@ def array_to_rgb(array: NDArray[Any]) -> Pixels:
     return to_rgb(Image.fromarray(array[..., 0] if channels == (1,) else array))
 
 
-def _decode_baseline(data: bytes) -> Pixels:
-    """OpenCV gives the same pixels as Pillow, without its two copies."""
-    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-    pixels: Any = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    if pixels is None:
-        raise BadImage("the JPEG is corrupt: its pixels cannot be decoded; save it again")
+def _decode_baseline(data: bytes, header: Header) -> NDArray[np.uint8]:
+    """RGB and a spare byte, which is Pillow's own layout: it decodes into our array, with no copy.
+
+    OpenCV's decoder is no faster, and writes to stderr about every frame of some cameras.
+    """
+    pixels = np.empty((header.height, header.width, 4), np.uint8)
+    image = Image.frombuffer("RGBX", (header.width, header.height), pixels, "raw", "RGBX", 0, 1)
+    with pillow_errors():
+        image.frombytes(data, "jpeg", "RGB", "")
     return pixels
+
+
+def _decode_any(data: bytes, header: Header) -> Pixels:
+    with open_image(data) as image:
+        if header.format == "JPEG":
+            jpeg.check_scans(data)
+            if image.size != (header.width, header.height):  # the limits were held to the latter
+                raise BadImage("the JPEG is corrupt: it has two sizes; save it again")
+            image.decodermaxblock = len(data)  # libjpeg cannot decode arithmetic coding in pieces
+        return to_rgb(image)
 
 
 def _resize(pixels: Any, width: int, height: int) -> Pixels:

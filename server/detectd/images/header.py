@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from detectd.errors import BadImage, DetectdError, TooLarge
 from detectd.images import jpeg
@@ -32,7 +32,7 @@ class Header(NamedTuple):
     @property
     def decode_bytes(self) -> int:
         """About the most memory that decoding takes: the decoder's pixels, and copies of them."""
-        return self.width * self.height * (6 if self.baseline else 20)
+        return self.width * self.height * (10 if self.baseline else 20)
 
 
 def read_header(data: bytes, max_pixels: int = MAX_PIXELS) -> Header:
@@ -62,7 +62,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 @contextmanager
-def open_image(data: bytes) -> Iterator[Image.Image]:
+def open_image(data: bytes) -> Iterator[ImageFile.ImageFile]:
     """Pillow's view of a file. A failure to read it, here or in the block, becomes our error."""
     _register_heif()
     with pillow_errors():

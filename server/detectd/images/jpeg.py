@@ -13,6 +13,7 @@ _FRAMES = frozenset(range(0xC0, 0xD0)) - {_HUFFMAN, 0xC8, 0xCC}
 _BARE = frozenset({0xFF, 0x00, 0x01, *range(0xD0, 0xDA)})
 # Real files have a few dozen. The limit bounds the time that one request holds the event loop.
 _MAX_SEGMENTS = 4096
+_MAX_SCANS = 1000  # progressive files have about ten
 
 # Each component's horizontal and vertical sampling factors: gray, 4:4:4, 4:2:2 and 4:2:0.
 _ORDINARY_SAMPLING = frozenset({b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"})
@@ -28,6 +29,12 @@ def read_markers(data: bytes) -> tuple[int, int, int, bool]:
         return _read_markers(data)
     except IndexError:
         raise BadImage(_cut_short(data)) from None
+
+
+def check_scans(data: bytes) -> None:
+    """A scan may take ten bytes and yet pass over every pixel: a small file could take hours."""
+    if data.count(bytes((0xFF, _SCAN))) > _MAX_SCANS:
+        raise BadImage(_corrupt(f"more than {_MAX_SCANS} scans"))
 
 
 def _read_markers(data: bytes) -> tuple[int, int, int, bool]:
