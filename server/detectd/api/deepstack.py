@@ -1,4 +1,4 @@
-"""The object-detection routes of DeepStack and CodeProject.AI, as Frigate and Home Assistant use."""
+"""The detection routes of DeepStack and CodeProject.AI, which Frigate and Home Assistant call."""
 
 from typing import Any
 

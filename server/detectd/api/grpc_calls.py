@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from typing import Any
 
 import grpc
@@ -22,6 +22,9 @@ Handler = Callable[[Any], Awaitable[Any]]  # a request message in, a reply messa
 Opener = Callable[[str], Handler]  # given a stream's request id, the handler of its messages
 
 MAX_WINDOW = 64
+READ_AHEAD = 1 << 20  # what HTTP/2 lets a client send on a call before we read: a dozen frames
+_READS_AT_ONCE = 4
+_TURN_SECONDS = 0.25
 _MAX_DETAILS = 1000  # a status travels as metadata, which clients refuse past 8 KiB
 _CLIENT_LEFT = 499
 _ID_KEY = "x-request-id"
@@ -60,10 +63,17 @@ class Rpcs:
         self._methods = descriptor.methods_by_name
         self._streams: set[Stream] = set()
         self._stopping = False
+        self._turns = asyncio.Semaphore(_READS_AT_ONCE)
 
-    def unary(
-        self, method: str, *, protocol: str | None = None, public: bool = False
-    ) -> Callable[[Handler], Any]:
+    def public(self, method: str, reply: Callable[[], Any]) -> None:
+        """A health check: it needs no key, so its message is never read."""
+
+        async def call(_: object, context: Context) -> bytes:
+            return reply().SerializeToString()
+
+        self.handlers[method] = grpc.stream_unary_rpc_method_handler(call)
+
+    def unary(self, method: str, protocol: str | None = None) -> Callable[[Handler], Any]:
         """Calls are counted in the metrics if they have a `protocol`."""
         service, parse = self._service, self._parser(method)
 
@@ -71,9 +81,11 @@ class Rpcs:
             async def call(_: object, context: Context) -> bytes:
                 async with self._call(context) as (request_id, key):
                     with Recorded(service, protocol, request_id) if protocol else nullcontext():
-                        if not public:
-                            service.authorize(key)
-                        reply = await handler(parse(await self._read_one(context)))
+                        service.authorize(key)
+                        try:
+                            reply = await handler(parse(await self._read_one(context)))
+                        finally:
+                            service.uploads.release(context)
                         return reply.SerializeToString()
 
             self.handlers[method] = grpc.stream_unary_rpc_method_handler(call)
@@ -117,16 +129,28 @@ class Rpcs:
             await refuse(context, error)
 
     async def _read_one(self, context: Context) -> bytes:
-        timeout = self._service.settings.read_timeout
-        try:
-            async with asyncio.timeout(timeout):
-                data = await _read(context)
-        except TimeoutError:
-            raise BadRequest(
-                f"the request took over {timeout:g} s to arrive; send it faster"
-            ) from None
-        if data is None:
-            raise BadRequest("the call has no message; send one")
+        """A message's size is unknown until it is all here, so only a few are read at once.
+
+        A slow one gives up its turn and reads on. A large one keeps it until the budget has room.
+        """
+        turns, timeout = self._turns, self._service.settings.read_timeout
+        await turns.acquire()
+        with ExitStack() as turn:
+            turn.callback(turns.release)
+            slow = asyncio.get_running_loop().call_later(_TURN_SECONDS, turn.close)
+            try:
+                async with asyncio.timeout(timeout):
+                    data = await _read(context)
+            except TimeoutError:
+                raise BadRequest(
+                    f"the request took over {timeout:g} s to arrive; send it faster"
+                ) from None
+            finally:
+                slow.cancel()
+            if data is None:
+                raise BadRequest("the call has no message; send one")
+            if len(data) > READ_AHEAD:  # parsing makes a second copy
+                await self._service.uploads.take(context, 2 * len(data))
         return data
 
     async def _relay(

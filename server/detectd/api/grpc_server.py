@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from detectd import protos
 from detectd.api import grpc_detect, kserve_grpc
-from detectd.api.grpc_calls import Context, refuse
+from detectd.api.grpc_calls import READ_AHEAD, Context, refuse
 from detectd.config import Settings
 from detectd.errors import Unauthorized
 from detectd.serving.service import Service, bearer
@@ -94,10 +94,10 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         "grpc.so_reuseport": 1,
         "grpc.max_receive_message_length": settings.max_body_bytes + _ENVELOPE_BYTES,
         # Left to itself the window grows with the link's speed, and a stream that we have stopped
-        # reading could then fill it. 1 MiB keeps a dozen camera frames on the wire.
+        # reading could then fill it.
         "grpc.http2.bdp_probe": 0,
-        "grpc.http2.lookahead_bytes": 1 << 20,
-        "grpc.http2.max_frame_size": 1 << 20,
+        "grpc.http2.lookahead_bytes": READ_AHEAD,
+        "grpc.http2.max_frame_size": READ_AHEAD,
         # Pings find the clients that vanished without closing their sockets.
         "grpc.keepalive_time_ms": 30_000,
         "grpc.keepalive_timeout_ms": 20_000,

@@ -15,13 +15,8 @@ PROTOCOL = "kserve_grpc"
 def rpcs(service: Service) -> Rpcs:
     rpc = Rpcs(service, pb.DESCRIPTOR.services_by_name["GRPCInferenceService"])
 
-    @rpc.unary("ServerLive", public=True)
-    async def server_live(request: Any) -> Any:
-        return pb.ServerLiveResponse(live=True)
-
-    @rpc.unary("ServerReady", public=True)
-    async def server_ready(request: Any) -> Any:
-        return pb.ServerReadyResponse(ready=service.ready)
+    rpc.public("ServerLive", lambda: pb.ServerLiveResponse(live=True))
+    rpc.public("ServerReady", lambda: pb.ServerReadyResponse(ready=service.ready))
 
     @rpc.unary("ModelReady")
     async def model_ready(request: Any) -> Any:

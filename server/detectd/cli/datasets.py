@@ -80,7 +80,7 @@ def _read_coco(folder: Path, path: Path) -> Dataset:
 
 
 def _voc_folder(folder: Path) -> Path:
-    return next(folder.glob("[Aa]nnotations/"), folder)
+    return min(folder.glob("[Aa]nnotations/"), default=folder)
 
 
 def _read_voc(folder: Path, listing: Path | None) -> Dataset:

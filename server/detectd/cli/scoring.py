@@ -34,7 +34,7 @@ def score(
     max_detections: int,
 ) -> dict[str, Any]:
     """Over the matched classes that have labelled objects."""
-    truths = [annotation.model_dump() for annotation in dataset.annotations]
+    truths = [annotation.model_dump(mode="json") for annotation in dataset.annotations]
     guesses = [
         {"image_id": id, "category_id": classes[d.label], "bbox": coco_box(d.box), "score": d.score}
         for id, detections in found.items()

@@ -31,7 +31,7 @@ class Video:
         timeouts += [cv2.CAP_PROP_READ_TIMEOUT_MSEC, _TIMEOUT_MS]
         device = location.startswith("/dev/video")
         # OpenCV's own warnings quote the URL, password and all.
-        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # newer releases moved it
         self._capture = (
             cv2.VideoCapture(location, cv2.CAP_V4L2)
             if device

@@ -3,6 +3,7 @@
 import io
 import ssl
 import threading
+import time
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
@@ -16,6 +17,7 @@ from detectd.detection import Detection, Query
 from detectd.images.source import ImageLike, load
 
 _IN_FLIGHT = 16
+_RETRY_SECONDS = 0.2
 _ERRORS = {
     kind.status: kind
     for kind in (
@@ -23,7 +25,7 @@ _ERRORS = {
         errors.Unauthorized,
         errors.UnknownModel,
         errors.TooLarge,
-        errors.Unavailable,
+        errors.Overloaded,
     )
 }
 # As in a gRPC stream, these concern one image. Others end the stream.
@@ -32,7 +34,7 @@ _OF_ONE_IMAGE = (errors.BadRequest, errors.UnknownModel, errors.TooLarge)
 
 class HttpTransport:
     def __init__(self, address: str, headers: dict[str, str], ca: str | None, timeout: float):
-        self._address = address
+        self._address, self._timeout = address, timeout
         verify = ssl.create_default_context(cafile=ca) if ca else True
         self._http = httpx.Client(base_url=address, headers=headers, verify=verify, timeout=timeout)
 
@@ -47,17 +49,25 @@ class HttpTransport:
         replies: SimpleQueue[Future[Result] | Exception | None] = SimpleQueue()
         room = threading.Semaphore(_IN_FLIGHT)
         posts = ThreadPoolExecutor(_IN_FLIGHT, "detectd-post")
+        closed = threading.Event()
 
         def post(index: int, body: bytes) -> Result:
-            try:
-                return self._post(index, body, query)
-            except _OF_ONE_IMAGE as error:
-                return Result(index, error=error)
+            deadline = time.monotonic() + self._timeout
+            while True:
+                try:
+                    return self._post(index, body, query)
+                except _OF_ONE_IMAGE as error:
+                    return Result(index, error=error)
+                except errors.Overloaded:  # a stream waits its turn
+                    if time.monotonic() > deadline or closed.wait(_RETRY_SECONDS):
+                        raise
 
         def send() -> None:
             try:
                 for index, image in enumerate(images):
                     room.acquire()
+                    if closed.is_set():
+                        return
                     try:  # encoded here, since a camera may reuse the array for its next frame
                         replies.put(posts.submit(post, index, _encode(image)))
                     except errors.BadImage as error:
@@ -74,8 +84,9 @@ class HttpTransport:
                 yield reply.result()
                 room.release()
         finally:
+            closed.set()
+            room.release()
             posts.shutdown(wait=False, cancel_futures=True)
-            room.release()  # the sender wakes, finds the pool shut, and ends
 
     def close(self) -> None:
         self._http.close()

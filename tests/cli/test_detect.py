@@ -1,0 +1,184 @@
+"""detectd detect, in process and against a server."""
+
+import contextlib
+import http.server
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from detectd.cli import app
+from detectd.errors import BadRequest, UnknownModel
+from tests.protocols.helpers import astronaut
+from tests.server import shared_server
+from tests.support import encode, photo, res10
+
+COMMAND = [sys.executable, "-c", "from detectd.cli import main; main()", "detect"]
+
+
+@pytest.fixture(params=["in process", "grpc_address", "url"])
+def where(request):
+    if request.param == "in process":
+        return ["--backend", "cpu"]
+    return ["--server", getattr(shared_server(), request.param)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "photos"
+    (folder / "deeper").mkdir(parents=True)
+    files = {
+        "a.JPG": astronaut(),
+        "b.jpg": astronaut()[:5000],
+        "deeper/c é.webp": encode(photo("astronaut")[:400], "WEBP"),
+        "._a.jpg": b"a Mac's",
+        "notes.txt": b"hello",
+    }
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def detect(*arguments):
+    words = ["detect", *map(str, (res10(), *arguments))]
+    return CliRunner().invoke(app, words, catch_exceptions=False)
+
+
+def lines(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def drifting(count):
+    """BGR frames in which the face moves 8 pixels to the right each time."""
+    return [np.roll(photo("astronaut")[:400, :, ::-1], 8 * i, axis=1) for i in range(count)]
+
+
+def test_a_folder_is_read_in_order_past_bad_files(folder, where, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "text.mp4").write_text("hello")
+    others = [tmp_path / name for name in ("gone.png", "empty", "text.mp4")]
+    result = detect(*others, folder, *where)
+    *missed, good, cut, deep = lines(result)
+    assert result.exit_code == 1
+    assert [line["source"] for line in missed if line["error"]] == list(map(str, others))
+    assert good == {"source": str(folder / "a.JPG"), **shared_server().detect(astronaut()).json()}
+    assert "cut short" in cut["error"]
+    assert f"error: {folder / 'b.jpg'}: " in result.stderr
+    assert (deep["height"], len(deep["detections"])) == (400, 1)
+
+
+def test_a_wrong_label_is_one_error(folder, where):
+    with pytest.raises(BadRequest, match="unicorn"):
+        detect(folder, "--labels", "unicorn", *where)
+
+
+def test_a_model_that_the_server_lacks_is_one_error(folder):
+    words = ["detect", "nobody", str(folder), "--server", shared_server().grpc_address]
+    assert isinstance(CliRunner().invoke(app, words).exception, UnknownModel)
+
+
+def test_drawing_mirrors_the_folder_and_marks_the_face(folder, tmp_path):
+    out = tmp_path / "out"
+    good, *_ = lines(detect(folder, "--draw", out))
+    drawn = sorted(str(path.relative_to(out)) for path in out.rglob("*.*"))
+    assert drawn == ["a.JPG", "deeper/c é.webp.jpg"]
+    x1, y1, _, y2 = map(round, good["detections"][0]["box"])
+    change = np.abs(np.asarray(Image.open(out / "a.JPG"), int) - photo("astronaut"))
+    assert change[y1:y2, x1].mean() > 5 * change[300:].mean()
+
+
+def test_drawing_never_overwrites_an_input_nor_reads_its_own_output(folder):
+    detect(folder / "a.JPG", "--draw", folder)
+    assert (folder / "a.JPG").read_bytes() == astronaut()
+    (folder / "a-2.JPG").unlink()
+    first, second = (lines(detect(folder, "--draw", folder / "out")) for _ in range(2))
+    assert first == second
+
+
+def test_coco_results_load_in_pycocotools(folder):
+    coco = pytest.importorskip("pycocotools.coco").COCO()
+    coco.dataset = {"info": {}, "images": [{"id": 139}], "categories": [{"id": 1}]}
+    coco.createIndex()
+    path = shutil.copy(folder / "a.JPG", folder / "000000000139.jpg")
+    x1, y1, x2, y2 = lines(detect(path))[0]["detections"][0]["box"]
+    results = json.loads(detect(path, folder / "b.jpg", "--format", "coco").stdout)
+    (found,) = coco.loadRes(results).anns.values()
+    assert (found["image_id"], found["category_id"]) == (139, 1)
+    assert found["bbox"] == pytest.approx([x1, y1, x2 - x1, y2 - y1])
+
+
+def test_a_video_gives_a_line_and_a_drawn_frame_for_each_frame(where, tmp_path):
+    path = tmp_path / "walk.avi"
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 10, (512, 400))
+    for frame in drifting(6):
+        writer.write(frame)
+    writer.release()
+
+    result = detect(path, "--draw", tmp_path / "out", *where)
+    assert result.exit_code == 0
+    assert [(line["frame"], line["time"]) for line in lines(result)] == [
+        (i, i / 10) for i in range(6)
+    ]
+    lefts = np.array([line["detections"][0]["box"][0] for line in lines(result)])
+    assert lefts - lefts[0] == pytest.approx(8 * np.arange(6), abs=4)
+    drawn = cv2.VideoCapture(str(tmp_path / "out" / "walk.avi.mp4"))
+    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (6, 10)
+    assert np.abs(drawn.read()[1][300:] - drifting(1)[0][300:].astype(int)).mean() < 10
+
+
+@pytest.fixture
+def camera():
+    """The URL of an MJPEG camera that sends 200 frames a second until its client leaves."""
+
+    class Camera(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+            self.end_headers()
+            part = b"--frame\r\nContent-Type: image/jpeg\r\n\r\n" + astronaut() + b"\r\n"
+            with contextlib.suppress(ConnectionError):
+                while not off.wait(0.005):
+                    self.wfile.write(part)
+
+    off = threading.Event()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://admin:hunter2@127.0.0.1:{server.server_port}/video?token=hunter2"
+        off.set()
+        server.shutdown()
+
+
+def test_a_camera_skips_to_its_newest_frame_until_interrupted(camera, tmp_path):
+    words = [*COMMAND, res10(), camera, "--backend", "cpu", "--draw", tmp_path]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+        seen = [json.loads(run.stdout.readline()) for _ in range(6)]
+        run.send_signal(signal.SIGINT)
+        rest, complaints = run.communicate(timeout=60)
+    assert all(len(line["detections"]) == 1 for line in seen)
+    assert seen[-1]["frame"] - seen[0]["frame"] > 5
+    assert "Traceback" not in complaints
+    (video,) = tmp_path.iterdir()
+    assert "hunter2" not in f"{seen}{rest}{complaints}{video}"
+    assert cv2.VideoCapture(str(video)).get(cv2.CAP_PROP_FRAME_COUNT) > seen[-2]["frame"]
+
+
+def test_a_terminal_gets_a_progress_bar_and_the_pipe_only_results(folder):
+    ours, theirs = pty.openpty()
+    words = [*COMMAND, res10(), folder, "--server", shared_server().grpc_address]
+    env = os.environ | {"TERM": "xterm"}
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=theirs, text=True, env=env)
+    shown = os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
+    assert len(lines(done)) == 3
+    assert "━".encode() in shown

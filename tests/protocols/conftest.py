@@ -1,0 +1,31 @@
+import pytest
+
+from tests.protocols.helpers import KEY, MARKUP, connect, relabelled
+from tests.server import Server, shared_server
+from tests.support import BACKENDS, res10
+
+
+@pytest.fixture
+def server():
+    return shared_server()
+
+
+@pytest.fixture(params=BACKENDS)
+def either_server(request):
+    return shared_server(request.param)
+
+
+@pytest.fixture
+def channel(server):
+    with connect(server) as channel:
+        yield channel
+
+
+@pytest.fixture(scope="session")
+def guarded(tmp_path_factory):
+    """A server with a key, low limits and three models."""
+    folder = tmp_path_factory.mktemp("models")
+    models = res10(), relabelled(folder / "voc", "aeroplane"), relabelled(folder / "odd", MARKUP)
+    limits = {"max_body_mb": 1, "max_megapixels": 1, "max_queue": 4, "read_timeout": 1}
+    with Server(*models, api_key=KEY, frontends=1, **limits) as server:
+        yield server
