@@ -146,7 +146,7 @@ def torch_adder(x: Tensor, weights: Tensor, stride: int, by_views: bool) -> Tens
 
 
 def adder2d() -> Iterator[str]:
-    yield "| Adder2d, 3x3, FP32 | batch | ours, µs | unfold and cdist, µs | ratio |"
+    yield "| Adder2d, 3x3, FP32 | batch | ours, µs | unfold and cdist, µs | ratio | eager, µs |"
     for (channels, filters, side, stride), batch in product(ADDER_SHAPES, BATCHES):
         x, weights = torch.randn(batch, channels, side, side), torch.randn(filters, channels, 3, 3)
         plugin = Adder2d(
@@ -154,9 +154,10 @@ def adder2d() -> Iterator[str]:
         )
         ours, peer = bind(plugin, x), partial(torch_adder, x, weights, stride)
         torch.testing.assert_close(ours()[0].flatten(2).mT, peer(True), rtol=1e-4, atol=0)
-        theirs = min(microseconds(partial(peer, form)) for form in (True, False))
+        theirs, form = min((microseconds(partial(peer, form)), form) for form in (True, False))
+        eager = microseconds(partial(peer, form), capture=False)
         label = f"{channels} to {filters} channels, {side}x{side}, stride {stride} | {batch}"
-        yield versus(label, microseconds(ours), theirs)
+        yield f"{versus(label, microseconds(ours), theirs)} {eager:,.0f} |"
 
 
 def bandwidth() -> Iterator[str]:
@@ -164,22 +165,17 @@ def bandwidth() -> Iterator[str]:
     copies = (partial(target.copy_, source), partial(torch.neg, source, out=target))
     copy = 2 * source.nbytes / min(map(microseconds, copies))
     yield f"| Against a copy at {copy / 1e3:,.0f} GB/s | input | FP16 | FP32 |"
-    scaled = partial(Normalize, scale=np.full(512, 20), channel_shared=False)
-    for (name, plugin, shapes), index in product(
-        [
-            ("Normalize", scaled(across_spatial=False), [(512, 304, 304), (512, 38, 38)]),
-            (
-                "Normalize, channels last",
-                scaled(across_spatial=False, channels_last=True),
-                [(304, 304, 512), (38, 38, 512)],
-            ),
-            ("Normalize, across_spatial", scaled(), [(512, 304, 304), (512, 38, 38)]),
-            ("ResizeNearest by 2", ResizeNearest(scale=2), [(256, 304, 304), (256, 38, 38)]),
-            ("ResizeNearest by 1.3", ResizeNearest(scale=1.3), [(512, 304, 304), (512, 38, 38)]),
-        ],
-        range(len(BATCHES)),
-    ):
-        shape, shares = (BATCHES[index], *shapes[index]), []
+    normalize = partial(Normalize, scale=np.full(512, 20), channel_shared=False)
+    plugins = {
+        "Normalize": normalize(across_spatial=False),
+        "Normalize, channels_last": normalize(across_spatial=False, channels_last=True),
+        "Normalize, across_spatial": normalize(),
+        "ResizeNearest by 2": ResizeNearest(scale=2),
+        "ResizeNearest by 1.3": ResizeNearest(scale=1.3),
+    }
+    for (name, plugin), (batch, side) in product(plugins.items(), ((1, 304), (64, 38))):
+        shape = (batch, side, side, 512) if "channels_last" in name else (batch, 512, side, side)
+        shares = []
         for dtype in (torch.float16, torch.float32):
             ours = bind(plugin, x := torch.randn(shape, dtype=dtype))
             shares.append(f"{(x.nbytes + ours()[0].nbytes) / microseconds(ours) / copy:.0%}")

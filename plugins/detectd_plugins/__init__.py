@@ -20,7 +20,7 @@ __all__ = [
 
 
 def register() -> dict[str, Any]:
-    """Give TensorRT a creator for every Plugin subclass defined so far, and return them by name.
+    """Give TensorRT a creator for every known Plugin subclass, and return them by name.
 
     Call it before parsing or deserializing. Calling it again adds only what is new.
     """

@@ -3,20 +3,21 @@
 // sums in registers, and the warps' sums are added at the end. Lanes read neighbouring pixels and
 // the same weights, so L1 serves both and nothing is staged.
 //
-// Macros: VALUE_T, CHANNELS, HEIGHT, WIDTH, OUT_CHANNELS, OUT_HEIGHT, OUT_WIDTH, SIZE, STRIDE, PADDING,
-// PIXELS, FILTERS, SPLIT.
+// Macros: VALUE_T, CHANNELS, HEIGHT, WIDTH, OUT_CHANNELS, OUT_HEIGHT, OUT_WIDTH, SIZE, STRIDE,
+// PADDING, PIXELS, FILTERS, SPLIT.
 #include "common.cuh"
 
 constexpr int OUT_PLANE = OUT_HEIGHT * OUT_WIDTH;
 constexpr int FILTER_GROUPS = ceil_div(OUT_CHANNELS, FILTERS);
-// A small tile waits on memory unless many loads are in flight; a large one has enough to do.
-constexpr int UNROLLED_CHANNELS = PIXELS * FILTERS <= 4 && SIZE <= 3 ? 4 : 1;
+// Unrolling keeps loads in flight, and a small tile has the least work to hide them behind.
+constexpr int UNROLLED_CHANNELS = SIZE > 3 ? 1 : PIXELS * FILTERS <= 4 ? 4 : 2;
 constexpr int UNROLLED_ROWS = SIZE <= 3 ? SIZE : 1;
 
 using Weights = Pack<float, FILTERS>;  // laid out as [FILTER_GROUPS, CHANNELS, SIZE, SIZE]
 
-extern "C" __global__ void __launch_bounds__(WARP * SPLIT) adder2d(
-    const VALUE_T* __restrict__ x, VALUE_T* __restrict__ y, const Weights* __restrict__ weights, unsigned pixels) {
+extern "C" __global__ void __launch_bounds__(WARP * SPLIT)
+    adder2d(const VALUE_T* __restrict__ x, VALUE_T* __restrict__ y,
+            const Weights* __restrict__ weights, unsigned pixels) {
     __shared__ float partial[SPLIT][FILTERS][WARP];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int group = blockIdx.x % FILTER_GROUPS;
@@ -45,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(WARP * SPLIT) adder2d(
                 const Weights tap = weights[((group * CHANNELS + c) * SIZE + i) * SIZE + j];
 #pragma unroll
                 for (int p = 0; p < PIXELS; ++p) {
-                    const bool inside = unsigned(top[p] + i) < HEIGHT && unsigned(left[p] + j) < WIDTH;
+                    const bool inside =
+                        unsigned(top[p] + i) < HEIGHT && unsigned(left[p] + j) < WIDTH;
                     const float value = inside ? float(corner[p][(c * HEIGHT + i) * WIDTH + j]) : 0;
 #pragma unroll
                     for (int f = 0; f < FILTERS; ++f) sums[f][p] += fabsf(value - tap.at[f]);

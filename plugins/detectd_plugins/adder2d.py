@@ -24,7 +24,7 @@ _REDUNDANT_FIELDS = {
 
 # Pixels and filters a thread, and warps a block. A larger tile loads less for each sum, so the
 # first is taken that still makes enough warps to fill a large GPU.
-_TILES = ((4, 16, 4), (2, 16, 8), (2, 8, 16), (1, 8, 16), (1, 4, 16), (1, 2, 16), (1, 1, 16))
+_TILES = ((2, 16, 8), (2, 8, 16), (1, 8, 16), (1, 4, 16), (1, 2, 16), (1, 1, 16))
 _ENOUGH_WARPS = 2048
 
 
@@ -79,8 +79,8 @@ class Adder2d(Plugin):
         (x,) = inputs
         margin = (self.padding, self.padding)
         padded = np.pad(x.astype(np.float32), ((0, 0), (0, 0), margin, margin))
-        windows = sliding_window_view(padded, self._filters.shape[2:], axis=(2, 3))
-        windows = windows[:, :, :: self.stride, :: self.stride]
+        windows = sliding_window_view(padded, (1, 1, self.filterSize, self.filterSize))
+        windows = windows[:, :, :: self.stride, :: self.stride, 0, 0]
         y = np.zeros((len(x), self.nbFilters, *windows.shape[2:4]), np.float32)
         # A tap at a time: all the differences at once would take gigabytes.
         difference = np.empty_like(y)

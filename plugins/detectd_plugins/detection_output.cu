@@ -47,9 +47,10 @@ __device__ const CONF_T* stage(const CONF_T* __restrict__ source, int size) {
 }
 
 // A block takes TILE priors of one image, and a thread one of them.
-extern "C" __global__ void __launch_bounds__(TILE) find_candidates(
-    const CONF_T* __restrict__ conf, const float* __restrict__ thresholds, Key* __restrict__ lists,
-    int* lengths, int priors, int background, int activation) {
+extern "C" __global__ void __launch_bounds__(TILE)
+    find_candidates(const CONF_T* __restrict__ conf, const float* __restrict__ thresholds,
+                    Key* __restrict__ lists, int* lengths, int priors, int background,
+                    int activation) {
     const int tiles = ceil_div(priors, TILE);
     const long long image = blockIdx.x / tiles;
     const int first = blockIdx.x % tiles * TILE, prior = first + threadIdx.x;
@@ -243,18 +244,20 @@ struct Candidate {
             }
         } else {
             for (int i = 0; i < WARP; ++i)
-                if ((__ballot_sync(ALL_LANES, alive) >> i & 1) && lane > i) meet(boxes[i], labels[i]);
+                if ((__ballot_sync(ALL_LANES, alive) >> i & 1) && lane > i)
+                    meet(boxes[i], labels[i]);
         }
     }
 };
 
 // A block takes one image, and a thread one candidate of the chunk, the best in thread 0. The warps
 // take turns: one settles its own candidates and publishes the survivors, which the rest then meet.
-extern "C" __global__ void __launch_bounds__(CHUNK) keep_best(
-    const LOC_T* __restrict__ loc, const float* __restrict__ thresholds,
-    const Key* __restrict__ lists, const int* __restrict__ lengths, float* detections, int* counts,
-    const Prior* __restrict__ prior_table, int priors, int activation, int code_type,
-    int share_location, int top_k, int rows, int suppress, float nms_threshold, float eta, int clip) {
+extern "C" __global__ void __launch_bounds__(CHUNK)
+    keep_best(const LOC_T* __restrict__ loc, const float* __restrict__ thresholds,
+              const Key* __restrict__ lists, const int* __restrict__ lengths, float* detections,
+              int* counts, const Prior* __restrict__ prior_table, int priors, int activation,
+              int code_type, int share_location, int top_k, int rows, int suppress,
+              float nms_threshold, float eta, int clip) {
     __shared__ Key sorted[CHUNK];
     __shared__ Box boxes[CHUNK], survivors[CHUNK];
     __shared__ int labels[CHUNK], survivor_labels[CHUNK], survivors_after[CHUNK / WARP];
@@ -280,7 +283,8 @@ extern "C" __global__ void __launch_bounds__(CHUNK) keep_best(
             if (prior_table) box = prior_table[prior].decode(box, code_type);
             mine.box = box;
             mine.label = index % CLASSES;
-            mine.alive = isfinite(box.x1) && isfinite(box.y1) && isfinite(box.x2) && isfinite(box.y2);
+            mine.alive =
+                isfinite(box.x1) && isfinite(box.y1) && isfinite(box.x2) && isfinite(box.y2);
         }
         boxes[threadIdx.x] = mine.box;
         labels[threadIdx.x] = mine.label;
@@ -306,7 +310,8 @@ extern "C" __global__ void __launch_bounds__(CHUNK) keep_best(
                 const int left = mine.label < 0 ? 0 : quota[mine.label];
                 mine.alive &= __popc(classmates & better_lanes) < left;
                 __syncwarp();
-                if (left > 0 && !(classmates & better_lanes)) quota[mine.label] -= __popc(classmates);
+                if (left > 0 && !(classmates & better_lanes))
+                    quota[mine.label] -= __popc(classmates);
                 mine.settle(rivals, boxes + warp * WARP, labels + warp * WARP);
                 const unsigned living = __ballot_sync(ALL_LANES, mine.alive);
                 if (mine.alive) {
@@ -326,8 +331,12 @@ extern "C" __global__ void __launch_bounds__(CHUNK) keep_best(
             published = end;
         }
         if (place < rows) {
-            const float row[] = {mine.box.x1, mine.box.y1, mine.box.x2, mine.box.y2,
-                                 score_of(sorted[threadIdx.x]), float(mine.label)};
+            const float row[] = {mine.box.x1,
+                                 mine.box.y1,
+                                 mine.box.x2,
+                                 mine.box.y2,
+                                 score_of(sorted[threadIdx.x]),
+                                 float(mine.label)};
             for (int i = 0; i < COLUMNS; ++i) detections[place * COLUMNS + i] = row[i];
         }
         kept = min(kept + published, rows);
@@ -336,8 +345,10 @@ extern "C" __global__ void __launch_bounds__(CHUNK) keep_best(
 
     // Clipping comes last, because later chunks measure overlap against these rows.
     for (int i = threadIdx.x; i < rows * COLUMNS; i += CHUNK) {
-        if (i >= kept * COLUMNS) detections[i] = 0;
-        else if (clip && i % COLUMNS < SCORE) detections[i] = __saturatef(detections[i]);
+        if (i >= kept * COLUMNS)
+            detections[i] = 0;
+        else if (clip && i % COLUMNS < SCORE)
+            detections[i] = __saturatef(detections[i]);
     }
     if (threadIdx.x == 0) counts[image] = kept;
 }

@@ -58,7 +58,7 @@ class DetectionOutput(Plugin):
     num_classes: int = Field(gt=0, le=_MAX_CLASSES)
     background_label_id: int = Field(0, ge=-1)  # -1: none
     priors: Fours | None = None  # corners; None: loc holds decoded corners
-    variances: Fours = np.float32([[0.1, 0.1, 0.2, 0.2]])  # one row, or one per prior
+    variances: Fours = np.array([[0.1, 0.1, 0.2, 0.2]], np.float32)  # one row, or one a prior
     code_type: CodeType = "CENTER_SIZE"
     variance_encoded_in_target: bool = False
     share_location: bool = True
@@ -220,7 +220,7 @@ class DetectionOutput(Plugin):
 
     def _survivors(self, boxes: Floats, classes: Indices) -> Indices:
         """Greedy NMS of all classes at once, best first, so it can stop when the rows are full."""
-        alive = np.isfinite(boxes).all(axis=1)
+        alive: Any = np.isfinite(boxes).all(axis=1)
         if not self._suppresses:
             return np.flatnonzero(alive)[: self.rows]
         limits = np.full(self.num_classes, self.nms_threshold, np.float32)

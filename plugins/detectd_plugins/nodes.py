@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
-from detectd_plugins.plugin import DOMAIN, TYPES, VERSION, Plugin, create
+from detectd_plugins.plugin import DOMAIN, VERSION, Plugin, create, known_types
 
 OPSET = helper.make_opsetid(DOMAIN, VERSION)
 
@@ -15,7 +15,7 @@ _LOOKUP = {"plugin_namespace": DOMAIN, "plugin_version": str(VERSION)}
 
 
 def is_plugin(node: NodeProto) -> bool:
-    kind = TYPES.get(node.op_type)
+    kind = known_types().get(node.op_type)
     return node.domain == DOMAIN or (kind is not None and node.op_type in kind.aliases)
 
 

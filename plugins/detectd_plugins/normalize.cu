@@ -13,30 +13,32 @@ __device__ float sum_of_squares(Packed pack) {
 }
 
 // Over channels that lie side by side. A warp takes one pixel; its second reading hits L1.
-extern "C" __global__ void __launch_bounds__(THREADS) normalize_rows(
-    const Packed* __restrict__ x, Packed* __restrict__ y, const Pack<float, WIDTH>* __restrict__ scale,
-    float eps, long long pixels) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    normalize_rows(const Packed* __restrict__ x, Packed* __restrict__ y,
+                   const Pack<float, WIDTH>* __restrict__ scale, float eps, long long pixels) {
     constexpr int PACKS = CHANNELS / WIDTH;
     const long long pixel = (long long)blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
     if (pixel >= pixels) return;
     float sum = 0;
 #pragma unroll 4
-    for (int i = threadIdx.x % WARP; i < PACKS; i += WARP) sum += sum_of_squares(x[pixel * PACKS + i]);
+    for (int i = threadIdx.x % WARP; i < PACKS; i += WARP)
+        sum += sum_of_squares(x[pixel * PACKS + i]);
     const float factor = rsqrtf(warp_sum(sum) + eps);
 #pragma unroll 4
     for (int i = threadIdx.x % WARP; i < PACKS; i += WARP) {
         Packed pack = x[pixel * PACKS + i];
         const Pack<float, WIDTH> scales = scale[i];
-        for (int k = 0; k < WIDTH; ++k) pack.at[k] = VALUE_T(float(pack.at[k]) * factor * scales.at[k]);
+        for (int k = 0; k < WIDTH; ++k)
+            pack.at[k] = VALUE_T(float(pack.at[k]) * factor * scales.at[k]);
         y[pixel * PACKS + i] = pack;
     }
 }
 
 // Over channels that lie a plane apart. A block takes LANES neighbouring packs of pixels, and each
 // of its slices every SLICES-th channel. What fits in registers waits there for the sum.
-extern "C" __global__ void __launch_bounds__(THREADS) normalize_planes(
-    const Packed* __restrict__ x, Packed* __restrict__ y, const float* __restrict__ scale, float eps,
-    long long packs) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    normalize_planes(const Packed* __restrict__ x, Packed* __restrict__ y,
+                     const float* __restrict__ scale, float eps, long long packs) {
     constexpr int SLICES = THREADS / LANES, PLANE = ceil_div(INNER, WIDTH);
     constexpr int ROOM = sizeof(Packed) > 8 ? 16 : 32;
     constexpr int HELD = ceil_div(CHANNELS, SLICES) < ROOM ? ceil_div(CHANNELS, SLICES) : ROOM;
@@ -95,10 +97,12 @@ struct Span {
     Packed held[SPAN / THREADS];
 
     __device__ Span(const Packed* __restrict__ x, int packs, unsigned block)
-        : image(block / ceil_div(packs, SPAN)), first(block % ceil_div(packs, SPAN) * SPAN + threadIdx.x) {
+        : image(block / ceil_div(packs, SPAN)),
+          first(block % ceil_div(packs, SPAN) * SPAN + threadIdx.x) {
 #pragma unroll
         for (int i = 0; i < SPAN / THREADS; ++i)
-            held[i] = first + i * THREADS < packs ? x[image * packs + first + i * THREADS] : Packed{};
+            held[i] =
+                first + i * THREADS < packs ? x[image * packs + first + i * THREADS] : Packed{};
     }
 };
 
@@ -113,9 +117,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) normalize_spans(
-    const Packed* __restrict__ x, Packed* __restrict__ y, const float* __restrict__ scale, float eps,
-    const float* __restrict__ sums, int packs) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    normalize_spans(const Packed* __restrict__ x, Packed* __restrict__ y,
+                    const float* __restrict__ scale, float eps, const float* __restrict__ sums,
+                    int packs) {
     // Backwards, to begin with what the first launch left in L2.
     const Span span(x, packs, gridDim.x - 1 - blockIdx.x);
     const int spans = ceil_div(packs, SPAN);
@@ -127,7 +132,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalize_spans(
         const unsigned position = span.first + i * THREADS;
         Packed pack = span.held[i];
         for (int k = 0; k < WIDTH; ++k)
-            pack.at[k] = VALUE_T(float(pack.at[k]) * factor * scale[(position * WIDTH + k) / INNER % CHANNELS]);
+            pack.at[k] = VALUE_T(float(pack.at[k]) * factor *
+                                 scale[(position * WIDTH + k) / INNER % CHANNELS]);
         if (position < packs) y[span.image * packs + position] = pack;
     }
 }

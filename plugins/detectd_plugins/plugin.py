@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ DOMAIN = "detectd"  # in ONNX, and as the TensorRT plugin namespace
 VERSION = 1  # of that domain's operator set, and of each plugin
 FLOATS = (np.dtype(np.float32), np.dtype(np.float16))
 
-TYPES: dict[str, type["Plugin"]] = {}  # by name, and by alias
+_TYPES: dict[str, type["Plugin"]] = {}  # by name, and by alias
 
 
 def _finite_float32(value: Any) -> NDArray[np.float32]:
@@ -70,9 +72,9 @@ class Plugin(BaseModel):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for name in (cls.__name__, *vars(cls).get("aliases", ())):
-            if (owner := TYPES.get(name, cls).__module__) != cls.__module__:
+            if (owner := _TYPES.get(name, cls).__module__) != cls.__module__:
                 raise TypeError(f"{owner} already has a plugin named {name}; choose another name")
-            TYPES[name] = cls
+            _TYPES[name] = cls
 
     def fields(self) -> dict[str, Any]:
         """Ints, floats, strings and arrays, from which `create` makes this plugin again."""
@@ -120,14 +122,23 @@ def describe(tensors: Sequence[TensorType]) -> str:
     return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors) or "nothing"
 
 
+@cache
+def known_types() -> Mapping[str, type[Plugin]]:
+    """A live view of every subclass, those of installed packages included."""
+    for entry in entry_points(group="detectd.plugins"):
+        entry.load()
+    return _TYPES
+
+
 def create(type_or_alias: str, fields: Mapping[str, Any]) -> Plugin:
     """Raises a ValueError that names the unknown type, or each bad field."""
-    if type_or_alias not in TYPES:
+    types = known_types()
+    if type_or_alias not in types:
         raise ValueError(
-            f"no plugin is named {type_or_alias!r}; there are {', '.join(sorted(TYPES))}. "
-            "Import the module that defines yours first"
+            f"no plugin is named {type_or_alias!r}; there are {', '.join(sorted(types))}. "
+            "Import the module that defines yours, or give it a detectd.plugins entry point"
         )
-    kind = TYPES[type_or_alias]
+    kind = types[type_or_alias]
     try:
         return kind.model_validate(dict(fields))
     except ValidationError as error:

@@ -4,10 +4,11 @@
 // Macros: VALUE_T, WIDTH (values a store), THREADS, REPEATS.
 #include "common.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) resize_nearest(
-    const VALUE_T* __restrict__ x, Pack<VALUE_T, WIDTH>* __restrict__ y, const int* __restrict__ source_rows,
-    const int* __restrict__ source_columns, int in_height, int in_width, int out_height,
-    int out_width, int group_planes, long long groups) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    resize_nearest(const VALUE_T* __restrict__ x, Pack<VALUE_T, WIDTH>* __restrict__ y,
+                   const int* __restrict__ source_rows, const int* __restrict__ source_columns,
+                   int in_height, int in_width, int out_height, int out_width, int group_planes,
+                   long long groups) {
     const int packs = group_planes * out_height * out_width / WIDTH;  // in a group
     const long long thread = (long long)blockIdx.x * THREADS + threadIdx.x;
     const long long first_group = thread / packs * REPEATS;
@@ -27,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) resize_nearest(
     Pack<VALUE_T, WIDTH> values[REPEATS];
 #pragma unroll
     for (int i = 0; i < REPEATS; ++i) {
-        const VALUE_T* group = x + min(first_group + i, groups - 1) * (group_planes * in_height * in_width);
+        const VALUE_T* group =
+            x + min(first_group + i, groups - 1) * (group_planes * in_height * in_width);
 #pragma unroll
         for (int k = 0; k < WIDTH; ++k) values[i].at[k] = group[sources[k]];
     }

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from detectd_plugins.launch import Call, Input, Output, Program, ceil_div, pack_width
+from detectd_plugins.launch import Argument, Call, Input, Output, Program, ceil_div, pack_width
 from detectd_plugins.plugin import Float, Plugin, TensorType
 
 _THREADS = 256
@@ -45,7 +45,7 @@ class ResizeNearest(Plugin):
         group = width // pack_width(plane, dtype)  # the fewest planes that hold whole packs
         threads = ceil_div(planes // group, _REPEATS) * group * plane // width
         geometry = (*size, len(rows), len(columns), group, planes // group)
-        arguments = (Input(), Output(), rows, columns, *geometry)
+        arguments: list[Argument] = [Input(), Output(), rows, columns, *geometry]
         return Program(
             Path(__file__).with_suffix(".cu"),
             {"VALUE_T": dtype, "WIDTH": width, "THREADS": _THREADS, "REPEATS": _REPEATS},

@@ -12,12 +12,12 @@ import numpy as np
 from detectd_plugins.plugin import (
     DOMAIN,
     FLOATS,
-    TYPES,
     VERSION,
     Launcher,
     Plugin,
     TensorType,
     create,
+    known_types,
 )
 
 
@@ -34,7 +34,7 @@ def _import_tensorrt() -> Any:
 
 trt: Any = _import_tensorrt()
 
-_DATA_TYPES = {
+_DATA_TYPES: dict[np.dtype[Any], Any] = {
     np.dtype(np.float32): trt.DataType.FLOAT,
     np.dtype(np.float16): trt.DataType.HALF,
     np.dtype(np.int32): trt.DataType.INT32,
@@ -45,7 +45,7 @@ _creators: dict[str, "Creator"] = {}  # the registry holds bare pointers
 
 
 def register() -> dict[str, "Creator"]:
-    for name in TYPES.keys() - _creators.keys():
+    for name in known_types().keys() - _creators.keys():
         creator = Creator(name)
         if not trt.get_plugin_registry().register_creator(creator, DOMAIN):
             raise RuntimeError(f"TensorRT already has a plugin {name} in the namespace {DOMAIN}")
@@ -60,7 +60,7 @@ class Creator(trt.IPluginCreatorV3One):
         # The ONNX parser passes on only the attributes that are named here.
         self._fields = [
             trt.PluginField(field, b"", _declared_type(info.annotation))
-            for field, info in TYPES[name].model_fields.items()
+            for field, info in known_types()[name].model_fields.items()
         ]
         self.field_names = trt.PluginFieldCollection(self._fields)
 
@@ -77,7 +77,7 @@ class Layer(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPlu
 
     def __init__(self, plugin: Plugin) -> None:
         for base in Layer.__bases__:  # pybind11's constructors do not chain
-            base.__init__(self)  # type: ignore[misc]
+            base.__init__(self)
         self.plugin = plugin
         self.plugin_name = type(plugin).__name__
         self.plugin_version, self.plugin_namespace = str(VERSION), DOMAIN

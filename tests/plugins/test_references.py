@@ -82,7 +82,8 @@ def test_detection_output_agrees_with_opencv(code_type, encoded, share_location)
     network = f"""
         input: "loc" input: "conf" input: "priors"
         layer {{
-          name: "out" type: "DetectionOutput" bottom: "loc" bottom: "conf" bottom: "priors" top: "out"
+          name: "out" type: "DetectionOutput" top: "out"
+          bottom: "loc" bottom: "conf" bottom: "priors"
           detection_output_param {{
             num_classes: 5 background_label_id: 0 code_type: {code_type} keep_top_k: 100
             share_location: {str(share_location).lower()} confidence_threshold: 0.3
