@@ -36,8 +36,8 @@ class Adder2d(Plugin):
     weights: Array  # [filters, channels, k, k], or flat
     nbFilters: int = Field(gt=0)
     filterSize: int = Field(gt=0)
-    stride: int = Field(1, gt=0)
-    padding: int = Field(0, ge=0)
+    stride: int = Field(default=1, gt=0)
+    padding: int = Field(default=0, ge=0)
 
     @model_validator(mode="before")
     @classmethod

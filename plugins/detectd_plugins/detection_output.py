@@ -56,14 +56,14 @@ class DetectionOutput(Plugin):
     output_count = 2
 
     num_classes: int = Field(gt=0, le=_MAX_CLASSES)
-    background_label_id: int = Field(0, ge=-1)  # -1: none
+    background_label_id: int = Field(default=0, ge=-1)  # -1: none
     priors: Fours | None = None  # corners; None: loc holds decoded corners
     variances: Fours = np.array([[0.1, 0.1, 0.2, 0.2]], np.float32)  # one row, or one a prior
     code_type: CodeType = "CENTER_SIZE"
     variance_encoded_in_target: bool = False
     share_location: bool = True
-    nms_threshold: Float = Field(0.45, ge=0, le=1, validate_default=True)  # 1: no suppression
-    eta: Float = Field(1.0, gt=0, le=1)
+    nms_threshold: Float = Field(default=0.45, ge=0, le=1, validate_default=True)  # 1: off
+    eta: Float = Field(default=1.0, gt=0, le=1)
     top_k: Limit = -1
     keep_top_k: Limit = -1
     clip: bool = False

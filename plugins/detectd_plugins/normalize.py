@@ -22,7 +22,7 @@ class Normalize(Plugin):
     scale: Array = np.ones(1, np.float32)
     across_spatial: bool = True
     channel_shared: bool = True
-    eps: Float = Field(1e-10, ge=0, validate_default=True)
+    eps: Float = Field(default=1e-10, ge=0, validate_default=True)
     channels_last: bool = False
 
     @model_validator(mode="after")
