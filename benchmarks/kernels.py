@@ -70,8 +70,9 @@ def bind(plugin: Plugin, *inputs: Tensor) -> Callable[[], list[Tensor]]:
     workspace = torch.empty(launcher.workspace, dtype=torch.uint8)
 
     def run() -> list[Tensor]:
-        addresses = ([x.data_ptr() for x in tensors] for tensors in (inputs, outputs))
-        launcher.launch(*addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
+        sources, targets = ([x.data_ptr() for x in tensors] for tensors in (inputs, outputs))
+        stream = torch.cuda.current_stream().cuda_stream
+        launcher.launch(sources, targets, workspace.data_ptr(), stream)
         return outputs
 
     return run
