@@ -158,8 +158,7 @@ def seeded_weights(proto, scale=1.0, seed=0):
 
     channels = {"data": 3}
     rectified = {layer.bottom[0] for layer in proto.layer if layer.type.startswith("ReLU")}
-    heads = [layer.name[: -len("conf")] for layer in proto.layer if layer.name.endswith("x_conf")]
-    heads.remove("mbox_")
+    heads = [x.name.removesuffix("_mbox_priorbox") for x in proto.layer if x.type == "PriorBox"]
     caffemodel = pb.NetParameter(name=proto.name)
     for layer in proto.layer:
         inputs = [channels[bottom] for bottom in layer.bottom]
@@ -172,9 +171,9 @@ def seeded_weights(proto, scale=1.0, seed=0):
                 gain /= PIXEL_DEVIATION * scale
             width = params.num_output
             blobs = [noise(shape, gain / math.sqrt(math.prod(shape[1:]))), noise(width, 0.02)]
-            head, _, kind = layer.name.rpartition("_")
-            if f"{head}_" in heads:
-                _shape_head(*blobs, kind, from_last=heads[::-1].index(f"{head}_"))
+            head, _, kind = layer.name.partition("_mbox_")
+            if kind in ("loc", "conf"):
+                _shape_head(*blobs, kind, from_last=heads[::-1].index(head))
             blobs = blobs[: 1 + params.bias_term]
         elif layer.type == "BatchNorm":  # sums of two batches' statistics
             blobs = [noise(width, 0.1), 2 + noise(width, 0.1), np.float32([2])]

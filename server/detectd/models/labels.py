@@ -1,6 +1,7 @@
 """Class names: from the manifest, a text file with one a line, or Caffe's labelmap."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -36,11 +37,19 @@ def read_labels(manifest: Manifest, classes: int | None, background: int) -> tup
 def _read_file(path: Path, background: int) -> list[str]:
     text = read_text(path)
     if not _LABELMAP.search(text):
-        return [name for line in text.split("\n") if (name := line.strip())]
+        lines = [line.strip() for line in text.rstrip().split("\n")]
+        if "" in lines:  # it may be a class without a name, and skipping it would shift the rest
+            raise ModelError(
+                f"{path}:{lines.index('') + 1}: this line is empty; give a name a line"
+            )
+        return lines
     try:
         items = text_format.Parse(text, protos.load("caffe").LabelMap()).item
     except text_format.ParseError as error:
         raise ModelError(f"{path}:{error} A labelmap's items hold name and label.") from None
+    for label, count in Counter(item.label for item in items).items():
+        if count > 1:
+            raise ModelError(f"{path} names label {label} twice; give each item its own")
     names = {background: "background"} if background >= 0 else {}
     names |= {item.label: item.display_name or item.name for item in items}
     if missing := [n for n in range(len(names)) if not names.get(n)]:

@@ -111,7 +111,7 @@ class Manifest(Table):
 
     @classmethod
     def of(cls, table: Mapping[str, Any], path: Path) -> "Manifest":
-        if table.get("format", FORMAT) != FORMAT:
+        if str(table.get("format", FORMAT)) != str(FORMAT):  # before keys that we may not know
             raise ModelError(
                 f"{path} has format {table['format']!r}, and this detectd reads format {FORMAT}; "
                 "correct it, or upgrade detectd"
@@ -158,7 +158,9 @@ class Manifest(Table):
         defaults = {"size": width and height and [width, height], "resize": "stretch", **known}
         if channels == 1:
             defaults["channels"] = "gray"
-        values = {key: defaults.get(key) if x is None else x for key, x in self.input}
+        values: dict[str, Any] = {
+            key: defaults.get(key) if x is None else x for key, x in self.input
+        }
         if missing := [key for key, value in values.items() if not value]:
             raise self._ask_for(missing)
         if channels != (1 if values["channels"] == "gray" else 3):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from detectd.models.graph import Array
 from detectd_plugins import create
 
 
-def geometry(params: Message) -> dict[str, tuple[int, int]]:
+def geometry(params: Message) -> dict[str, Any]:
     defaults = {"stride": 1, "pad": 0, "dilation": 1}
     return {field: pair(params, field, default) for field, default in defaults.items()}
 

@@ -74,7 +74,9 @@ def restore(prototxt: Prototxt, stored: dict[int, Message]) -> None:
     for index, layer in layers.items():
         if layer.type == IPLUGIN:
             known = (entry for pattern, entry in table.items() if fnmatchcase(layer.name, pattern))
-            if not any(_retype(layer, source) for source in (layer, stored[index], *known)):
+            # A caffemodel that a tool has rewritten may keep a layer's type and drop the rest.
+            described = next(filter(_parameters, (layer, stored[index], *known)), stored[index])
+            if not _retype(layer, described):
                 raise prototxt.error(
                     index,
                     "this IPlugin layer has no parameters here or in the caffemodel, and is not "
@@ -92,18 +94,20 @@ def restore(prototxt: Prototxt, stored: dict[int, Message]) -> None:
                 )
 
 
+def _parameters(layer: Message) -> list[str]:
+    return [field.name for field, _ in layer.ListFields() if field.name.endswith("_param")]
+
+
 def _retype(layer: Message, source: Message) -> bool:
-    """Take the type and parameters that `source` has, if any."""
-    if source.type in ("", IPLUGIN):
-        types = [type for type, field in PARAMETERS.items() if source.HasField(field)]
-        if len(types) != 1:
-            return False
-        layer.type = types[0]
-    else:
-        layer.type = source.type
-    for descriptor, value in source.ListFields():
-        if descriptor.name.endswith("_param") and source is not layer:
-            getattr(layer, descriptor.name).CopyFrom(value)
+    """Take the type and parameters of `source`, if it tells them."""
+    fields = _parameters(source)
+    implied = [type for type, field in PARAMETERS.items() if field in fields]
+    types = implied if source.type in ("", IPLUGIN) else [source.type]
+    if len(types) != 1:
+        return False
+    layer.type = types[0]
+    if source is not layer:
+        layer.MergeFrom(pb.LayerParameter(**{field: getattr(source, field) for field in fields}))
     return True
 
 

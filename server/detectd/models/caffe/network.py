@@ -29,7 +29,7 @@ def load_caffe(manifest: Manifest) -> Model:
     caffemodel = Caffemodel(manifest.file("weights"))
     overrides = manifest.suppression_only()
     name, (batch, channels, height, width) = _input(prototxt)
-    spec = manifest.input_spec(channels, width, height, _trained_input(caffemodel))
+    spec = manifest.input_spec(channels, width, height, _trained_input(caffemodel, manifest))
 
     network = Network(prototxt, caffemodel, name, (batch, channels, spec.height, spec.width))
     ends = [index for index, layer in prototxt.layers.items() if layer.type == "DetectionOutput"]
@@ -144,16 +144,18 @@ def _input(prototxt: Prototxt) -> tuple[str, Shape]:
     return names[0], shapes[0]
 
 
-def _trained_input(caffemodel: Caffemodel) -> dict[str, Any]:
+def _trained_input(caffemodel: Caffemodel, manifest: Manifest) -> dict[str, Any]:
     """The keys of the manifest's [input] that a training snapshot records."""
     transform = next(caffemodel.transforms(), None)
     if transform is None:
         return {"channels": "bgr"}
+    # Caffe's data layers read BGR, and the mean is in that order.
+    mean = list(transform.mean_value)[:: -1 if manifest.input.channels == "rgb" else 1]
     resize = transform.resize_param
     padded = resize.resize_mode == resize.FIT_LARGE_SIZE_AND_PAD
     return {
         "channels": "bgr",
-        "mean": None if transform.mean_file else list(transform.mean_value) or [0.0],
+        "mean": None if transform.mean_file else mean or [0.0],
         "scale": [transform.scale],
         "resize": "letterbox" if padded else "stretch",
     }

@@ -28,7 +28,7 @@ def prior_box(layer: Layer, features: Blob, image: Blob) -> Blob:
         step=step[::-1] if all(step) else None,
         offset=params.offset,
     )
-    priors = np.stack([boxes, np.broadcast_to(np.float32(variance), boxes.shape)])
+    priors = np.stack([boxes, np.broadcast_to(np.array(variance, np.float32), boxes.shape)])
     return Blob("", (1, 2, boxes.size), priors=priors)
 
 

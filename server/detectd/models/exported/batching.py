@@ -24,7 +24,7 @@ class TrialError(Exception):
 
 
 def free_batch(graph: GraphBuilder, batch: int, images: Array, alone: Sequence[Tensors]) -> bool:
-    """Whether the graph, rewritten if need be, gives two images in a batch what it gives `alone`."""
+    """Whether the graph, rewritten if need be, gives images in a batch what it gives `alone`."""
     outputs, original = list(alone[0]), graph.nodes
     types = tensor_types(graph.extract(graph.inputs, _untyped(outputs)), batch)
     for nodes in ([_batched(graph, node, types) for node in original], original):
