@@ -144,6 +144,11 @@ def png_of_size(width, height):
     return file[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + file[33:]
 
 
+def png_with_empty_chunks():
+    file = encode(face(), "PNG")
+    return file[:33] + struct.pack(">I4sI", 0, b"noPe", zlib.crc32(b"noPe")) * 50_000 + file[33:]
+
+
 def patched(file, signature, offset, content):
     at = file.index(signature) + offset
     return file[:at] + content + file[at + len(content) :]
@@ -254,6 +259,7 @@ BAD = {
     "jpeg-endless-segments": Bad(lambda: b"\xff\xd8" + b"\xff\xfe\0\2" * 100_000, "corrupt"),
     "jpeg-endless-scans": Bad(with_last_scan_repeated, "scans", by_header=False),
     "jpeg-bomb": Bad(lambda: with_size(jpeg(), 60_000, 60_000), "60000x60000", 413),
+    "png-endless-chunks": Bad(png_with_empty_chunks, "thousands of blocks"),
     "png-bomb": Bad(partial(png_of_size, 9000, 9000), "9000x9000", 413),
     "png-huge-bomb": Bad(partial(png_of_size, 90_000, 90_000), "too many pixels", 413),
     "png-cut-in-header": Bad(lambda: encode(face(), "PNG")[:20], "cut short"),

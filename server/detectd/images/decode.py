@@ -1,5 +1,6 @@
 """Files and arrays to upright RGB pixels, at their own size or at the network's."""
 
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -29,11 +30,7 @@ _UPRIGHT: dict[int, Callable[[Any], Any]] = {
 
 def decode(data: bytes, header: Header, fit: InputSpec | None = None) -> Pixels:
     """The first frame of a file. With `fit`, at the size that it has in that input."""
-    pixels: Any
-    if header.baseline:
-        pixels = _decode_baseline(data, header)
-    else:
-        pixels = _decode_any(data, header)
+    pixels: Any = (_decode_baseline if header.baseline else _decode_any)(data, header)
     if fit:  # before turning it, so that there is less to turn
         width, height = fit.place(header.upright)[2:].tolist()
         pixels = _resize(pixels, *((height, width) if header.orientation > 4 else (width, height)))
@@ -100,7 +97,7 @@ def _decode_baseline(data: bytes, header: Header) -> NDArray[np.uint8]:
 
 
 def _decode_any(data: bytes, header: Header) -> Pixels:
-    with open_image(data) as image:
+    with open_image(io.BytesIO(data)) as image:
         if header.format == "JPEG":
             jpeg.check_scans(data)
             if image.size != (header.width, header.height):  # the limits were held to the latter

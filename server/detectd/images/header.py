@@ -32,7 +32,7 @@ class Header(NamedTuple):
     @property
     def decode_bytes(self) -> int:
         """About the most memory that decoding takes: the decoder's pixels, and copies of them."""
-        return self.width * self.height * (10 if self.baseline else 20)
+        return self.width * self.height * (5 if self.baseline else 20)
 
 
 def read_header(data: bytes, max_pixels: int = MAX_PIXELS) -> Header:
@@ -40,7 +40,7 @@ def read_header(data: bytes, max_pixels: int = MAX_PIXELS) -> Header:
     if data.startswith(jpeg.SIGNATURE):
         header = Header("JPEG", *jpeg.read_markers(data))
     else:
-        with open_image(data) as image:
+        with open_image(_Rationed(data)) as image:
             header = Header(str(image.format), *image.size, orientation_of(image), False)
     if header.width * header.height > max_pixels:
         raise TooLarge(
@@ -62,14 +62,14 @@ def orientation_of(image: Image.Image) -> int:
 
 
 @contextmanager
-def open_image(data: bytes) -> Iterator[ImageFile.ImageFile]:
+def open_image(file: io.BytesIO) -> Iterator[ImageFile.ImageFile]:
     """Pillow's view of a file. A failure to read it, here or in the block, becomes our error."""
     _register_heif()
     with pillow_errors():
         try:
-            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            image = Image.open(file, formats=FORMATS)
         except UnidentifiedImageError:
-            raise BadImage(_unidentified(data)) from None
+            raise BadImage(_unidentified(file.getvalue())) from None
         with image:
             yield image
 
@@ -86,6 +86,18 @@ def pillow_errors() -> Iterator[None]:
         raise BadImage(
             f"the image is cut short or corrupt ({str(error).strip()}); send the whole file"
         ) from None
+
+
+class _Rationed(io.BytesIO):
+    """Headers are read on the event loop, which a million empty chunks would hold for seconds."""
+
+    _reads_left = 50_000
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads_left -= 1
+        if self._reads_left < 0:
+            raise BadImage("the image has thousands of blocks before its pixels; save it again")
+        return super().read(size)
 
 
 def _unidentified(data: bytes) -> str:

@@ -93,8 +93,9 @@ class _Detr(GraphBuilder):
         shape[axis] = -1
         size = self.node("Shape", f"{name}#size", IMAGE, start=axis, end=axis + 1)
         # Exact in FP16, up to a canvas of 2,048.
-        every = np.arange(self.canvas, dtype=np.float32).reshape(shape)
-        pixels = self.node("Slice", f"{name}#pixels", every, [0], size, [axis], [stride])
+        every = np.arange(self.canvas, dtype=np.float32)
+        pixels = self.node("Slice", f"{name}#pixels", every, [0], size, [0], [stride])
+        pixels = self.reshape(f"{name}#pixels", pixels, shape)
         extent = self.node("Slice", f"{name}#extent", EXTENT, [3 - axis], [4 - axis], [1])
         extent = self.reshape(f"{name}#extent", extent, [0, 1, 1, 1])
         ahead = self.node("Sub", f"{name}#ahead", extent, pixels)

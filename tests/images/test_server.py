@@ -1,0 +1,77 @@
+"""Every kind of file, against a real server, by every route."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.images import cases, routes
+from tests.images.boxes import assert_agree
+from tests.images.cases import BAD, GOOD
+from tests.server import shared_server
+from tests.support import BACKENDS, encode
+
+every_route = pytest.mark.parametrize("send", routes.ROUTES, ids=lambda send: send.__name__)
+
+
+@pytest.fixture(params=BACKENDS)
+def server(request):
+    return shared_server(request.param)
+
+
+@cache
+def files():
+    return {name: case.file() for name, case in (GOOD | BAD).items()}
+
+
+@cache
+def clean_rows(shows):
+    return routes.body(shared_server(), encode(shows(), "PNG")).rows
+
+
+@every_route
+def test_an_ordinary_file_gives_the_boxes_of_a_clean_copy(server, send):
+    for name, case in GOOD.items():
+        reply = send(server, files()[name])
+        assert reply.status == 200, (name, reply)
+        assert_agree(reply.rows, clean_rows(case.shows), name)
+
+
+@every_route
+def test_a_bad_file_is_refused_by_its_cause(server, send):
+    for name, case in BAD.items():
+        reply = send(server, files()[name])
+        assert (reply.status, case.cause in reply.error) == (case.status, True), (name, reply)
+
+
+def test_the_size_in_the_reply_is_the_upright_one(server):
+    for orientation in cases.STORED:
+        reply = server.detect(cases.turned("JPEG", orientation)).json()
+        assert (reply["width"], reply["height"]) == (240, 180)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("size", [(1, 1), (16, 16), (9000, 1), (2, 9000), (20_000, 16), (17, 9000)])
+def test_a_tiny_or_thin_picture_is_answered(server, size, format):
+    reply = server.detect(encode(cases.face(), format, size), threshold=0.01).json()
+    assert (reply["width"], reply["height"]) == size
+    for found in reply["detections"]:
+        assert all(0 <= edge <= end for edge, end in zip(found["box"], size * 2, strict=True))
+
+
+def test_fifty_megapixels_give_the_boxes_of_a_small_copy(server):
+    large = Image.fromarray(cases.face()).resize((240 * 34, 180 * 34), Image.Resampling.BILINEAR)
+    rows = routes.body(server, cases.save(large, "JPEG", quality=90)).rows
+    assert_agree((rows / np.array([34, 34, 34, 34, 1])).tolist(), clean_rows(cases.face))
+
+
+def test_a_jpeg_that_ends_early_shows_nothing_of_other_requests(server):
+    """It has its end marker, so only decoding can tell, and nvJPEG reports success."""
+    whole = cases.jpeg(cases.face((640, 480)))
+    early = whole[: whole.index(b"\xff\xda") + 500] + cases.END
+    for _ in range(12):  # enough to pass through every lane
+        [face] = routes.body(server, whole).rows
+        reply = routes.body(server, early)
+        assert reply.status in (200, 400)
+        assert all(row[4] < face[4] - 0.1 for row in reply.rows)
