@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 from benchmarks import networks
 from detectd import Detector
-from detectd.models.caffe.formats import pb
+from detectd.models.caffe.formats import blob_array, pb
 from detectd.models.catalog import CATALOG, VOC_LABELS
 from detectd.models.load import load_model
 from detectd_plugins.nodes import from_node
@@ -37,8 +37,11 @@ def parse(name):
 
 
 def seeded(name):
-    # Smaller first weights for SSDLite, whose sigmoids would otherwise all tie at 1.
-    return networks.seeded_weights(parse(name), scale=1 / 4 if "lite" in name else 1 / 64)
+    weights = networks.seeded_weights(parse(name), scale=1 / 64)
+    if "lite" in name:  # its sigmoids would all tie at 1, and OpenCV breaks ties differently
+        for blob in (x for head in weights.layer if "_mbox_" in head.name for x in head.blobs):
+            blob.data[0] = (blob_array(blob) * 0.2).tobytes()
+    return weights
 
 
 def load(folder, prototxt, weights):

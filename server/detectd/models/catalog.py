@@ -35,7 +35,14 @@ class Entry(NamedTuple):
 
 
 _ZOO = "https://storage.openvinotoolkit.org/repositories/open_model_zoo/public"
-_VGG = "models/VGGNet/VOC0712Plus"
+
+
+def _vgg(name: str, run: str, iterations: int, sha384: str) -> Entry:
+    url = f"{_ZOO}/2021.4/{name}/models_VGGNet_VOC0712Plus_{run}.tar.gz"
+    files = "deploy.prototxt", f"VGG_VOC0712Plus_{run}_iter_{iterations}.caffemodel"
+    members = tuple(f"models/VGGNet/VOC0712Plus/{run}/{file}" for file in files)
+    return Entry((Download(url, sha384, members),), VOC_LABELS, mean=[104, 117, 123], scale=1)
+
 
 CATALOG = {
     "mobilenet-ssd": Entry(
@@ -54,35 +61,17 @@ CATALOG = {
         mean=[127.5],
         scale=0.007843,
     ),
-    "ssd300": Entry(
-        (
-            Download(
-                f"{_ZOO}/2021.4/ssd300/models_VGGNet_VOC0712Plus_SSD_300x300_ft.tar.gz",
-                "2c96cb2aeb08044b1475b5e80523f956317e764ceea8d603d12adebe00951ec25d38f5c060c1bf6d215792a355559c3c",
-                members=(
-                    f"{_VGG}/SSD_300x300_ft/deploy.prototxt",
-                    f"{_VGG}/SSD_300x300_ft/VGG_VOC0712Plus_SSD_300x300_ft_iter_160000.caffemodel",
-                ),
-            ),
-        ),
-        VOC_LABELS,
-        mean=[104, 117, 123],
-        scale=1,
+    "ssd300": _vgg(
+        "ssd300",
+        "SSD_300x300_ft",
+        160_000,
+        "2c96cb2aeb08044b1475b5e80523f956317e764ceea8d603d12adebe00951ec25d38f5c060c1bf6d215792a355559c3c",
     ),
-    "ssd512": Entry(
-        (
-            Download(
-                f"{_ZOO}/2021.4/ssd512/models_VGGNet_VOC0712Plus_SSD_512x512.tar.gz",
-                "569b25de77ebd11c19fd9934dff148251505414cd3eec0f7419c60f5efc27666b20fc64df1131bc755f61d77335ad0e0",
-                members=(
-                    f"{_VGG}/SSD_512x512/deploy.prototxt",
-                    f"{_VGG}/SSD_512x512/VGG_VOC0712Plus_SSD_512x512_iter_240000.caffemodel",
-                ),
-            ),
-        ),
-        VOC_LABELS,
-        mean=[104, 117, 123],
-        scale=1,
+    "ssd512": _vgg(
+        "ssd512",
+        "SSD_512x512",
+        240_000,
+        "569b25de77ebd11c19fd9934dff148251505414cd3eec0f7419c60f5efc27666b20fc64df1131bc755f61d77335ad0e0",
     ),
     "pelee-coco": Entry(
         (
