@@ -10,6 +10,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -117,7 +118,11 @@ class Ledger(dict[tuple[Metric, *tuple[str, ...]], Series]):
             fd = os.memfd_create("detectd-metrics")
             os.ftruncate(fd, _CELL_BYTES)
         self.fd = fd
-        self._free = memoryview(mmap.mmap(fd, _CELL_BYTES)).cast("d")
+
+    @cached_property
+    def _free(self) -> "memoryview[float]":
+        """The cells that no series has yet. Only the writer maps them."""
+        return memoryview(mmap.mmap(self.fd, _CELL_BYTES)).cast("d")
 
     def __missing__(self, key: tuple[Metric, *tuple[str, ...]]) -> Series:
         metric, *labels = key

@@ -118,8 +118,8 @@ class FrontEnd:
         deadline = time.monotonic() + grace
         while (self._connections or self._state.tasks) and (now := time.monotonic()) < deadline:
             for connection in list(self._connections):
-                if connection.idle and now > connection.last_active + _LINGER_SECONDS:
-                    connection.hang_up()
+                if connection.idle and now > connection.last_reply + _LINGER_SECONDS:
+                    connection.transport.abort()  # `close` would wait for a TLS client's goodbye
             await asyncio.sleep(0.02)
 
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _OPEN_PATHS = {"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/"}
 _OPEN_FOLDER = "/page/"
 _DEEPSTACK = "/v1/vision/"
+_MAX_ERROR_LENGTH = 4000  # it may quote the client, at any length
 _CLOSE = (b"connection", b"close")
 _ERROR_HEADERS = {401: (b"www-authenticate", b"Bearer"), 408: _CLOSE, 503: (b"retry-after", b"1")}
 
@@ -133,7 +134,7 @@ def _replay(body: bytes, receive: Receive) -> Receive:
 
 def _explain(error: BaseException, timed_out: bool, request_id: str) -> tuple[int, str]:
     if isinstance(error, DetectdError):
-        return error.status, str(error)
+        return error.status, str(error)[:_MAX_ERROR_LENGTH]
     if not isinstance(error, asyncio.CancelledError):
         log.error("a request failed", exc_info=error, extra=logs.fields(request_id=request_id))
         return 500, f"the server failed; its log has the cause, under request id {request_id}"

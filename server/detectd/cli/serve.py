@@ -1,6 +1,7 @@
 """detectd serve"""
 
 import asyncio
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,8 @@ from detectd.cli.options import option
 from detectd.config import LogFormat, LogLevel, Settings
 from detectd.errors import DetectdError
 from detectd.models.names import DEFAULT_MODEL
+
+log = logging.getLogger(__name__)
 
 _LIMITS = {"rich_help_panel": "Limits"}
 _LOGS = {"rich_help_panel": "Logs"}
@@ -88,6 +91,7 @@ def serve(
             "the server runs on Linux only; use the Docker image, or `detectd detect`"
         )
     given["models"] = models or [DEFAULT_MODEL]
+    given["api_key"] = api_key and api_key.strip()  # one read from a file ends in a newline
     given["backend"] = BackendOptions(
         backend=backend,
         precision=precision,
@@ -106,4 +110,8 @@ def serve(
     from detectd.serving.supervisor import Supervisor
 
     logs.configure(log_format, log_level)
-    asyncio.run(Supervisor(settings, "detectd.api.frontend").run())
+    try:
+        asyncio.run(Supervisor(settings, "detectd.api.frontend").run())
+    except DetectdError as error:
+        log.error("%s", error)
+        raise typer.Exit(1) from None

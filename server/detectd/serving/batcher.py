@@ -31,7 +31,7 @@ class Batcher:
         self._queue = queue
         self._readable = select.poll()
         self._readable.register(queue, select.POLLIN)
-        self._waiting = np.empty(0, TICKET)
+        self._waiting: NDArray[np.uint64] = np.empty(0, TICKET)
         self._turn = threading.Lock()  # held by the lane that is forming a batch
         self._running: dict[int, float] = {}  # when each busy lane's thread claimed its batch
         self._changed = threading.Condition(threading.Lock())  # guards `_running`
@@ -64,6 +64,7 @@ class Batcher:
 
     def _next_batch(self) -> NDArray[np.void] | None:
         with self._turn:
+            since = 0.0
             while True:
                 if not len(self._waiting) or self._readable.poll(0):
                     tickets = np.frombuffer(os.read(self._queue, _READ_BYTES), TICKET)
@@ -71,16 +72,17 @@ class Batcher:
                     if not len(self._waiting):
                         return None
                 with self._changed:
-                    if policy.batch_size(self._backend, len(self._waiting), len(self._running)):
-                        if (slots := self._claim()) is not None:
-                            return slots
-                    else:
+                    now = time.monotonic()
+                    since = since or now
+                    waiting, running = len(self._waiting), len(self._running)
+                    size = policy.batch_size(self._backend, waiting, running, now - since)
+                    if not size:
                         self._changed.wait(policy.RECOUNT_SECONDS)
+                    elif (slots := self._claim(size, now)) is not None:
+                        return slots
 
-    def _claim(self) -> NDArray[np.void] | None:
+    def _claim(self, size: int, now: float) -> NDArray[np.void] | None:
         """Take a batch from the head of the queue; or, if it holds dead tickets, drop those."""
-        now = time.monotonic()
-        size = policy.batch_size(self._backend, len(self._waiting), len(self._running))
         tickets = self._waiting[:size]
         slots = self._arena.slots.take(tickets & PAGE_MASK)
         live = (slots["ticket"] == tickets) & (slots["deadline"] > now)

@@ -5,6 +5,8 @@ from detectd.backends.base import Backend
 # A GPU's lanes share one device, so a small batch beside running ones only slows them. With this
 # many lanes running, another starts once this share of a full batch is waiting.
 FILL = (0, 1 / 8, 1 / 2, 3 / 4)
+# But no image is held back for longer: what is running may be one huge photo.
+HOLD_SECONDS = 0.003
 # How often a lane that is held back counts the queue again, if no batch ends first.
 RECOUNT_SECONDS = 0.0002
 
@@ -14,15 +16,18 @@ SHARED_JPEG_BYTES = 96 << 10
 SHARED_BACKLOG_BYTES = 2 << 20
 
 
-def batch_size(backend: Backend, waiting: int, running: int) -> int:
-    """How many of the waiting images to take while `running` other lanes are busy; 0: not yet."""
+def batch_size(backend: Backend, waiting: int, running: int, held: float) -> int:
+    """How many of the waiting images a free lane takes; 0 for none yet.
+
+    `running` other lanes are busy, and this one has let the images wait for `held` seconds.
+    """
     if backend.name == "cpu":  # each lane has cores of its own: leave the free ones their share
         return min(-(-waiting // (len(backend.lanes) - running)), backend.max_batch)
     if waiting >= backend.max_batch:
         return backend.max_batch
     if not running:
         return waiting
-    if waiting < backend.max_batch * FILL[min(running, len(FILL) - 1)]:
+    if held < HOLD_SECONDS and waiting < backend.max_batch * FILL[min(running, len(FILL) - 1)]:
         return 0
     # The GPU pads a batch to the next size that it has a graph for. Leave the odd ones for later.
     step = 16 if waiting > 32 else 8 if waiting > 8 else 1

@@ -57,17 +57,17 @@ def _bind(settings: Settings, port: int, option: str, listen: bool) -> socket.so
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if not (settings.tls_cert or settings.tls_key):
+    if not settings.tls_cert:
+        if settings.tls_key:
+            raise DetectdError("--tls-key is given without its certificate; add --tls-cert")
         return None
-    if not (settings.tls_cert and settings.tls_key):
-        raise DetectdError("TLS needs both --tls-cert and --tls-key")
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except OSError as error:
         raise DetectdError(
-            f"cannot use {settings.tls_cert} and {settings.tls_key} for TLS ({error}); "
-            "give a PEM certificate chain and its unencrypted key"
+            f"cannot use {settings.tls_cert} for TLS ({error}); give --tls-cert a PEM "
+            "certificate chain, and --tls-key its unencrypted key"
         ) from None
     return context
 

@@ -21,6 +21,7 @@ class Recorder:
     def __init__(self, ledger: Ledger, backend: Backend) -> None:
         self._ledger = ledger
         self._model = backend.info.name
+        self._interval = max(SAMPLE_SECONDS, getattr(backend, "profile_interval", 0))
         self._next_sample = 0.0
         ledger[metrics.MODEL_INFO, self._model, backend.name, backend.description].set(1)
         self.dropped(0)
@@ -53,7 +54,7 @@ class Recorder:
             if sampled is not None:
                 self._layers(outcome.layers, len(waits))
                 cost = time.monotonic() - sampled
-                self._next_sample = sampled + max(SAMPLE_SECONDS, cost / SAMPLE_SHARE)
+                self._next_sample = sampled + max(self._interval, cost / SAMPLE_SHARE)
 
     def _layers(self, rows: list[LayerTime], images: int) -> None:
         ledger, model = self._ledger, self._model

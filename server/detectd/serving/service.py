@@ -49,6 +49,8 @@ class Service:
         self.decoders = Decoders(setup.cores, setup.memory_budget * 3 // 4)
         self._dispatcher, self._ledger = dispatcher, ledger
         self._room = asyncio.Semaphore(self.settings.max_queue)
+        # HTTP keeps well below this by reading no more. gRPC hands over whole messages.
+        self._bytes_left = setup.memory_budget + 2 * self.settings.max_body_bytes
         self._queued: dict[str, dict[object, float]] = {}  # each model's arrivals, oldest first
         self._changed = asyncio.Event()
 
@@ -88,7 +90,11 @@ class Service:
         header = self._inspect(image)
         now, timeout = time.monotonic(), self.settings.request_timeout
         queued = self._queued[model.name]
+        size = len(image) if isinstance(image, bytes) else image.nbytes
+        size *= size > MB  # smaller ones are bounded by their number
         if not wait:
+            if size and size > self._bytes_left:
+                raise Overloaded("the server holds too many large images; try again shortly")
             # Behind a request that has used half of its time, a new one would hardly make it.
             if self._room.locked() or now - next(iter(queued.values()), now) > timeout / 2:
                 raise Overloaded("the server's queue is full; try again shortly")
@@ -97,6 +103,7 @@ class Service:
 
         request, depth = object(), self._ledger[metrics.QUEUE_DEPTH, model.name]
         queued[request] = now
+        self._bytes_left -= size
         depth.add(1)
         try:
             async with asyncio.timeout(timeout), self._room:
@@ -107,6 +114,7 @@ class Service:
             ) from None
         finally:
             del queued[request]
+            self._bytes_left += size
             depth.add(-1)
 
     def record(

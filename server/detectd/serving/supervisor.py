@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Coroutine
 from dataclasses import replace
+from ipaddress import ip_address
 from typing import Any
 
 from detectd import logs, metrics
@@ -105,6 +106,8 @@ class Supervisor:
         url = f"http{'s' if settings.tls_cert else ''}://{settings.address(settings.port)}"
         addresses = logs.fields(url=url, grpc=settings.address(settings.grpc_port))
         log.info("loading %s", ", ".join(settings.models), extra=addresses)
+        if not (settings.api_key or ip_address(self._http.getsockname()[0]).is_loopback):
+            log.warning("whoever can reach this address may use the server; --api-key guards it")
 
         await asyncio.gather(*(child.started() for child in workers + frontends))
         for seat, frontend in enumerate(frontends):

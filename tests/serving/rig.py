@@ -1,0 +1,80 @@
+"""A backend that wraps the CPU's, to reach what it never does: take JPEGs, stall and fail.
+
+A request chooses its fate by its threshold. Every image that reaches a lane is noted in a file.
+"""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from detectd.backends.base import JOB, UNDECODED, Outcome
+from detectd.backends.jobs import as_pixels
+from detectd.errors import BackendError
+from detectd.images.header import read_header
+
+REFUSE_JPEG = 0.51  # comes back UNDECODED, if it came encoded
+HOLD = 0.52  # stalls its lane while the file "hold" exists
+FAIL = 0.53
+FAIL_ONCE = 0.54
+HANG_ONCE = 0.55
+
+JPEG_PIXELS = 1_000_000
+
+
+def environment(folder):
+    here = Path(__file__).parent
+    paths = [here / "rigged", here.parents[1], *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "RIG": str(folder)}
+
+
+def batches(folder):
+    """The jobs of each batch so far."""
+    return [np.fromfile(file, JOB) for file in sorted(folder.glob("*.jobs"))]
+
+
+class Rigged:
+    jpeg_pixels = JPEG_PIXELS
+    max_batch = 8
+
+    def __init__(self, backend):
+        self._backend, self._folder = backend, Path(os.environ["RIG"])
+        self.lanes = [self]
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def run(self, jobs, profile=False):
+        jobs.tofile(self._folder / "batch")
+        (self._folder / "batch").rename(self._folder / f"{time.monotonic_ns():020}.jobs")
+        self._misbehave(jobs["threshold"])
+        outcome = Outcome(*map(np.concatenate, zip(*map(self._run_one, jobs), strict=True)))
+        outcome.counts[jobs["jpeg"] & (jobs["threshold"] == np.float32(REFUSE_JPEG))] = UNDECODED
+        return outcome
+
+    def _run_one(self, job):
+        job = np.array([job], JOB)
+        if job["jpeg"][0]:
+            data = ctypes.string_at(int(job["address"][0]), int(job["length"][0]))
+            pixels = as_pixels(data, read_header(data), self.info.input)
+            job[0] = pixels.job(pixels.data.ctypes.data, job["threshold"][0])
+        outcome = self._backend.lanes[0].run(job)
+        return outcome.rows.copy(), outcome.counts.copy(), outcome.decoders.copy()
+
+    def _misbehave(self, thresholds):
+        def asked(fate, once=False):
+            marker = self._folder / f"done-{fate}"
+            if np.float32(fate) not in thresholds or marker.exists():
+                return False
+            if once:
+                marker.touch()
+            return True
+
+        while asked(HOLD) and (self._folder / "hold").exists():
+            time.sleep(0.01)
+        if asked(FAIL) or asked(FAIL_ONCE, once=True):
+            raise BackendError("the device fell off the bus")
+        if asked(HANG_ONCE, once=True):
+            time.sleep(3600)
