@@ -44,7 +44,7 @@ def test_padded_to_one_canvas_and_batched_images_give_what_each_gives_alone():
     for rows, others in zip(padded, unpadded, strict=True):
         assert_found_among(rows, others, 1e-4)
     with pytest.raises(AssertionError):  # the images differ by more than the GPU's tolerance
-        assert_found_among(unpadded[0], unpadded[1], 0.02)
+        assert_found_among(unpadded[0], unpadded[1], 0.008)
 
 
 def test_every_constant_fits_in_fp16():
@@ -71,7 +71,7 @@ def test_the_gpu_agrees_with_the_cpu():
         for images in (crops()[:2], crops()[2:], crops()[:1]):
             on_gpu, on_cpu = (run(backend, images, threshold=0).rows for backend in (gpu, cpu))
             for rows, others in zip(on_gpu, on_cpu, strict=True):
-                assert_found_among(rows, others, 0.02)
+                assert_found_among(rows, others, 0.008)
 
 
 @pytest.mark.timeout(1800)  # it may have 166 MB to download

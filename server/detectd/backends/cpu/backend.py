@@ -2,8 +2,8 @@
 
 import ctypes
 import time
-import zipfile
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,6 +18,7 @@ from detectd.backends.cpu.profile import Profiler
 from detectd.errors import BackendError, ModelError
 from detectd.images.decode import Pixels
 from detectd.models.detr import PADDING_ONLY
+from detectd.models.engine_file import is_engine_file
 from detectd.models.graph import ancestors
 from detectd.models.load import load_model
 from detectd.models.model import COUNT, DETECTIONS, Model
@@ -31,7 +32,7 @@ _PROFILING_SHARE = 0.01  # of one core's time
 
 
 def open_cpu(spec: str, options: BackendOptions) -> "CpuBackend":
-    model = None if zipfile.is_zipfile(spec) else load_model(spec)
+    model = None if is_engine_file(Path(spec)) else load_model(spec)
     if not isinstance(model, Model):
         raise ModelError(
             f"{spec} holds a TensorRT engine, which needs TensorRT and an NVIDIA GPU; "
