@@ -61,3 +61,16 @@ def iou(a, b):
     height = max(0, min(a[3], b[3]) - max(a[1], b[1]))
     areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
     return width * height / (areas - width * height)
+
+
+@cache
+def seeded(name):
+    """A model folder with one of the benchmarks' networks."""
+    from benchmarks import networks
+
+    return networks.write(name, Path(_scratch().name) / name)
+
+
+def relative_error(found, expected):
+    expected = np.asarray(expected, np.float64)
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)

@@ -76,6 +76,7 @@ class Backend(Protocol):
     # JPEGs of up to this many pixels may come encoded, and as many as fit in this many are
     # decoded at once. 0 where the caller decodes all of them.
     jpeg_pixels: int
+    profile_interval: float  # the least seconds between profiled batches that keeps them cheap
 
     def close(self) -> None: ...
 

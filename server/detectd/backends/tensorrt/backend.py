@@ -1,19 +1,17 @@
 """Opens a model on the GPU: from an engine file, from the cache, or by building it."""
 
-import ctypes
 import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
 
-import detectd_plugins
 from detectd.backends.base import BackendOptions, Lane
 from detectd.backends.tensorrt import probe
 from detectd.backends.tensorrt.device import Gpu
 from detectd.backends.tensorrt.execute import Executor
 from detectd.backends.tensorrt.lane import JPEG_PIXELS, Network, TensorRTLane
 from detectd.backends.tensorrt.program import REBUILD, Program
-from detectd.backends.tensorrt.runtime import RELEASE, RTX
+from detectd.backends.tensorrt.runtime import RELEASE, RTX, load_plugins
 from detectd.errors import DetectdError, ModelError
 from detectd.models.model import DETECTIONS, Model
 from detectd_plugins import cache
@@ -25,13 +23,7 @@ LANES = 4
 
 
 def open_tensorrt(spec: str, options: BackendOptions) -> "TensorRTBackend":
-    for library in options.plugin_libraries:
-        try:
-            ctypes.CDLL(str(library.resolve()), ctypes.RTLD_GLOBAL)  # it registers its plugins
-        except OSError as error:
-            raise ModelError(f"cannot load the plugin library {library}: {error}") from error
-    if not RTX:
-        detectd_plugins.register()
+    load_plugins(options.plugin_libraries)
     if _is_engine_file(Path(spec)):
         return TensorRTBackend.from_file(Path(spec), options)
 
@@ -51,6 +43,7 @@ def open_tensorrt(spec: str, options: BackendOptions) -> "TensorRTBackend":
 class TensorRTBackend:
     name = "tensorrt"
     jpeg_pixels = JPEG_PIXELS
+    profile_interval = 0.0
 
     def __init__(self, program: Program, options: BackendOptions, gpu: Gpu) -> None:
         if program.architecture not in (None, gpu.architecture):
@@ -62,7 +55,7 @@ class TensorRTBackend:
         self.description = f"{RELEASE} in {program.precision}, on the {gpu.name}"
         self.max_rows = program.tensors[DETECTIONS].shape[1]
         with gpu.current():
-            self.executor = Executor(program, options.max_batch, gpu.name)
+            self.executor = Executor(program, options.max_batch, gpu)
             self.max_batch = self.executor.max_batch
             network = Network(gpu, self.executor)
             self._lanes = [TensorRTLane(network) for _ in range(options.lanes or LANES)]

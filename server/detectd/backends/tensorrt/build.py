@@ -10,16 +10,18 @@ import onnx
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-import detectd_plugins
 from detectd.backends.base import BackendOptions
 from detectd.backends.segments import PluginStep, Segment, plugin_step, split
 from detectd.backends.tensorrt.passes.draft import Draft
 from detectd.backends.tensorrt.passes.half import to_half
+from detectd.backends.tensorrt.passes.heads import merge_heads
+from detectd.backends.tensorrt.passes.trunk import fuse_trunk
 from detectd.backends.tensorrt.program import PlanStep, Probe, Program
-from detectd.backends.tensorrt.runtime import LOGGER, RELEASE, RTX, trt
+from detectd.backends.tensorrt.runtime import LOGGER, RELEASE, RTX, load_plugins, trt
 from detectd.errors import ModelError
 from detectd.models.model import IMAGE, THRESHOLD, Model
 from detectd.models.shapes import declare, tensor_types
+from detectd_plugins import fused
 from detectd_plugins.nodes import is_plugin
 
 log = logging.getLogger(__name__)
@@ -36,11 +38,18 @@ def build(
     most = min(options.max_batch, max(1, _BATCH_PIXELS // (spec.width * spec.height)))
     batches = (1, min(most, model.max_batch or most))
     draft = Draft(_with_fixed_size(model))
-    if options.precision == "fp16":
+    half, trunk = options.precision == "fp16", False
+    if options.fuse:
+        trunk = half and architecture == fused.ARCHITECTURE and fuse_trunk(draft)
+        merge_heads(draft)
+    if half:
         to_half(draft)
     with _progress(f"Building {model.info.name} with {RELEASE}"):
         program = assemble(model, draft, batches, inside)
-        return replace(program, precision=options.precision, probe=_probe(model, program))
+        probe = _probe(model, program)
+    if trunk:
+        program = replace(program, architecture=architecture, channels_last=True)
+    return replace(program, precision=options.precision, probe=probe)
 
 
 def assemble(model: Model, draft: Draft, batches: tuple[int, int], inside: bool) -> Program:
@@ -63,7 +72,6 @@ def assemble(model: Model, draft: Draft, batches: tuple[int, int], inside: bool)
         precision="fp32",
         architecture=None,
         batches=batches,
-        image=IMAGE,
         channels_last=False,
         tensors={name: types[name] for name in used},
         steps=steps,
@@ -85,7 +93,7 @@ def _with_fixed_size(model: Model) -> onnx.ModelProto:
 
 def _whole(graph: onnx.ModelProto, head: PluginStep) -> Segment:
     """One segment with the plugins in it. It also puts out what the self-check reads."""
-    detectd_plugins.register()
+    load_plugins()
     types = tensor_types(graph)
     shown = [name for name in head.inputs if name != THRESHOLD]
     graph.graph.output.extend(declare(name, types[name], free_batch=True) for name in shown)
@@ -116,7 +124,7 @@ def _plan(segment: Segment, batches: tuple[int, int]) -> PlanStep:
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise ModelError(f"{RELEASE} cannot build the network: {LOGGER.reason()}")
-    return PlanStep(bytes(plan), segment.inputs, segment.outputs)
+    return PlanStep(bytes(plan), segment.inputs, segment.outputs, segment.inputs + segment.outputs)
 
 
 def _picture(width: int, height: int) -> np.ndarray:
@@ -129,8 +137,8 @@ def _picture(width: int, height: int) -> np.ndarray:
 
 
 def _probe(model: Model, program: Program) -> Probe:
-    from detectd.backends.cpu.backend import network_inputs
     from detectd.backends.cpu.graph import CpuGraph
+    from detectd.backends.cpu.inputs import network_inputs
 
     picture = program.probe.picture
     names = [name for name in program.head.inputs if name != THRESHOLD]

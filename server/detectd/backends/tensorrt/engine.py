@@ -70,10 +70,11 @@ class Engine:
             raise BackendError(f"cannot create a TensorRT context: {LOGGER.reason()}")
         context.set_device_memory(scratch, self.scratch_size)
         inputs = self.tensors("INPUT")
-        for name, tensor in inputs.items():
-            context.set_input_shape(name, (batch, *tensor.shape[1:]))
-        for name in (*inputs, *self.tensors("OUTPUT")):
-            context.set_tensor_address(name, addresses[name])
+        if not (
+            all(context.set_input_shape(name, (batch, *t.shape[1:])) for name, t in inputs.items())
+            and all(context.set_tensor_address(name, at) for name, at in addresses.items())
+        ):
+            raise BackendError(f"TensorRT refuses a batch of {batch}: {LOGGER.reason()}")
         return Context(context)
 
     def save_kernels(self) -> None:
@@ -96,13 +97,17 @@ class Context:
         if not self._context.execute_async_v3(stream):
             raise BackendError(f"TensorRT failed to run: {LOGGER.reason()}")
 
-    def times(self) -> list[tuple[str, list[str], float]]:
-        """After a profiled run has finished: each kernel's name, ONNX nodes and seconds."""
+    def times(self) -> list[tuple[list[str], float]]:
+        """After a profiled run has finished: each kernel's ONNX nodes and seconds."""
         assert self._profiler
         self._profiler.rows.clear()
         self._context.report_to_profiler()
         self._nodes = self._nodes or self._inspect()
-        return [(name, self._nodes.get(name, []), time) for name, time in self._profiler.rows]
+        described = any(self._nodes.values())  # or else the kernels' names are all there is
+        return [
+            (self._nodes.get(name, []) if described else [_KERNEL_SUFFIX.sub("", name)], seconds)
+            for name, seconds in self._profiler.rows
+        ]
 
     def _inspect(self) -> dict[str, list[str]]:
         inspector = self._context.engine.create_engine_inspector()
@@ -113,6 +118,7 @@ class Context:
         return {row["Name"]: _ONNX_NODE.findall(row.get("Metadata", "")) for row in layers}
 
 
+_KERNEL_SUFFIX = re.compile(r"(_U\d+)?_myl\d+_\d+$")  # as in conv21_U10_myl0_7
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f\[]|$)")
 
 

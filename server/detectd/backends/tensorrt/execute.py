@@ -1,9 +1,10 @@
-"""Runs a program's steps: as one CUDA graph for each batch size, or step by step with timers."""
+"""Runs a program's steps: as one CUDA graph for each batch size, and a second one with timers."""
 
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
+from detectd import resources
 from detectd.backends.base import LayerTime
 from detectd.backends.segments import PluginStep
-from detectd.backends.tensorrt.engine import Context, Engine
+from detectd.backends.tensorrt.device import Gpu
+from detectd.backends.tensorrt.engine import Engine
 from detectd.backends.tensorrt.memory import lay_out
 from detectd.backends.tensorrt.program import PlanStep, Program
 from detectd_plugins.cuda import check
@@ -28,7 +31,7 @@ REFORMAT = "(reformat)"
 class Executor:
     """Owns the stream and the tensors. Its caller serialises use, and keeps the context current."""
 
-    def __init__(self, program: Program, max_batch: int, gpu: str) -> None:
+    def __init__(self, program: Program, max_batch: int, gpu: Gpu) -> None:
         self.program = program
         least, most = program.batches
         self.max_batch = min(max_batch, most)
@@ -42,25 +45,28 @@ class Executor:
         self.addresses = {name: int(self._tensors) + offset for name, offset in offsets.items()}
 
         steps = list(enumerate(program.steps))
-        self._engines = {i: Engine(s.plan, gpu) for i, s in steps if isinstance(s, PlanStep)}
-        self._launchers = {
-            (i, batch): step.plugin.compile([self.type(name, batch) for name in step.inputs])
-            for i, step in steps
-            if isinstance(step, PluginStep)
-            for batch in self.buckets
-        }
+        self._engines = {i: Engine(s.plan, gpu.name) for i, s in steps if isinstance(s, PlanStep)}
+        plugins = {i: step for i, step in steps if isinstance(step, PluginStep)}
+        with ThreadPoolExecutor(resources.cores()) as pool:  # NVRTC releases the GIL
+            compiled = pool.map(partial(self._compile, gpu), plugins.values())
+            self._launchers = dict(zip(plugins, compiled, strict=True))
         # Steps run one after another, so all of them share one piece of scratch memory.
         needs = [engine.scratch_size for engine in self._engines.values()]
-        needs += [launcher.workspace for launcher in self._launchers.values()]
+        needs += [one.workspace for step in self._launchers.values() for one in step.values()]
         self._scratch = cuda.mem_alloc(max(1, *needs))
         self._contexts = {
-            (i, batch): engine.context(batch, self.addresses, int(self._scratch))
-            for i, engine in self._engines.items()
+            (i, batch): self._engines[i].context(
+                batch,
+                dict(zip(step.names, self._at(*step.inputs, *step.outputs), strict=True)),
+                int(self._scratch),
+            )
+            for i, step in steps
+            if isinstance(step, PlanStep)
             for batch in self.buckets
         }
         cuda.Context.synchronize()
-        self._graphs = {batch: self._capture(batch) for batch in self.buckets}
-        self._marks = [cuda.Event() for _ in range(len(steps) + 1)]
+        self._graphs = {(batch, False): self._capture(batch, False) for batch in self.buckets}
+        self._marks = [check(driver.cuEventCreate(0)) for _ in range(len(steps) + 1)]
         for engine in self._engines.values():
             engine.save_kernels()
 
@@ -71,15 +77,11 @@ class Executor:
     def bucket(self, images: int) -> int:
         return self.buckets[bisect_left(self.buckets, images)]
 
-    def replay(self, batch: int) -> None:
-        check(driver.cuGraphLaunch(self._graphs[batch], self.stream.handle))
-
-    def enqueue_timed(self, batch: int) -> None:
-        """Once the stream has finished this, `times` tells where the time went."""
-        self._marks[0].record(self.stream)
-        for index, mark in enumerate(self._marks[1:]):
-            self._enqueue(index, batch, profile=True)
-            mark.record(self.stream)
+    def replay(self, batch: int, timed: bool = False) -> None:
+        """Once the stream has finished a timed replay, `times` tells where the time went."""
+        if (batch, timed) not in self._graphs:
+            self._graphs[batch, timed] = self._capture(batch, timed)
+        check(driver.cuGraphLaunch(self._graphs[batch, timed], self.stream.handle))
 
     def times(self, batch: int) -> list[LayerTime]:
         totals: dict[tuple[tuple[str, ...], bool], float] = defaultdict(float)
@@ -97,31 +99,50 @@ class Executor:
     def close(self) -> None:
         for graph in self._graphs.values():
             driver.cuGraphExecDestroy(graph)
+        while self._marks:
+            driver.cuEventDestroy(self._marks.pop())
         for owner in (self._graphs, self._contexts, self._engines, self._launchers):
             owner.clear()
         self._tensors.free()
         self._scratch.free()
 
-    def _enqueue(self, index: int, batch: int, profile: bool = False) -> None:
-        step = self.program.steps[index]
-        if isinstance(step, PlanStep):
-            self._contexts[index, batch].enqueue(self.stream.handle, profile)
-        else:
-            launcher: Launcher = self._launchers[index, batch]
-            inputs = [self.addresses[name] for name in step.inputs]
-            outputs = [self.addresses[name] for name in step.outputs]
-            launcher.launch(inputs, outputs, int(self._scratch), self.stream.handle)
+    def _compile(self, gpu: Gpu, step: PluginStep) -> dict[int, Launcher]:
+        with gpu.current():
+            return {
+                batch: step.plugin.compile([self.type(name, batch) for name in step.inputs])
+                for batch in self.buckets
+            }
 
-    def _capture(self, batch: int) -> Any:
+    def _at(self, *names: str) -> list[int]:
+        return [self.addresses[name] for name in names]
+
+    def _enqueue(self, index: int, batch: int, timed: bool) -> None:
+        step, stream = self.program.steps[index], self.stream.handle
+        if isinstance(step, PlanStep):
+            self._contexts[index, batch].enqueue(stream, timed)
+        else:
+            inputs, outputs = self._at(*step.inputs), self._at(*step.outputs)
+            self._launchers[index][batch].launch(inputs, outputs, int(self._scratch), stream)
+
+    def _mark(self, index: int) -> None:
+        """Without the flag, a captured event would only order the graph, and keep no time."""
+        flag = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        check(driver.cuEventRecordWithFlags(self._marks[index], self.stream.handle, flag))
+
+    def _capture(self, batch: int, timed: bool) -> Any:
         steps, stream = range(len(self.program.steps)), self.stream.handle
-        for index in steps:  # a first run compiles and allocates, which capture forbids
-            self._enqueue(index, batch)
-        self.stream.synchronize()
+        if not timed:
+            for index in steps:  # a first run compiles and allocates, which capture forbids
+                self._enqueue(index, batch, timed)
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         check(driver.cuStreamBeginCapture(stream, mode))
         try:
             for index in steps:
-                self._enqueue(index, batch)
+                if timed:
+                    self._mark(index)
+                self._enqueue(index, batch, timed)
+            if timed:
+                self._mark(len(steps))
         finally:
             captured = driver.cuStreamEndCapture(stream)
         graph = check(captured)
@@ -134,14 +155,10 @@ class Executor:
         known = self.program.layers
         for index, step in enumerate(self.program.steps):
             if isinstance(step, PluginStep):
-                seconds = self._marks[index + 1].time_since(self._marks[index]) / 1000
+                seconds = check(driver.cuEventElapsedTime(*self._marks[index : index + 2])) / 1000
                 yield LayerTime(*known[step.name], seconds)
                 continue
-            context: Context = self._contexts[index, batch]
-            for kernel, nodes, seconds in context.times():
-                # Without metadata, a kernel is named after its node: conv21_U10_myl0_7.
-                name = re.sub(r"(_U\d+)?_myl\d+_\d+$", "", kernel)
-                unnamed = REFORMAT if name.startswith(("__", "Reformatting")) else name
-                owners = [known.get(node, ((node,), False)) for node in nodes or [unnamed]]
+            for nodes, seconds in self._contexts[index, batch].times():
+                owners = [known.get(node, ((node,), False)) for node in nodes]
                 layers = tuple(dict.fromkeys(layer for names, _ in owners for layer in names))
                 yield LayerTime(layers or (REFORMAT,), any(p for _, p in owners), seconds)

@@ -11,7 +11,8 @@ from detectd.backends.tensorrt.engine import Engine
 from detectd.backends.tensorrt.passes.draft import Draft
 from detectd.backends.tensorrt.program import PlanStep, Program
 from detectd.errors import ModelError
-from detectd.models.model import PlanModel
+from detectd.models.model import IMAGE, PlanModel
+from detectd.models.plan import input_name
 from detectd.models.shapes import declare
 from detectd_plugins.plugin import FLOATS, describe
 
@@ -23,8 +24,10 @@ def adopt(source: PlanModel, options: BackendOptions, gpu: str) -> Program:
     except ModelError as error:
         raise ModelError(f"{source.plan}: {error}; build the plan again on this host") from error
     inputs, outputs = engine.tensors("INPUT"), engine.tensors("OUTPUT")
+    shapes = {key: tensor.shape[1:] for key, tensor in outputs.items()}
+    outputs = {input_name(key): tensor for key, tensor in outputs.items()}
     name, image = next(iter(inputs.items()))
-    tensors = {**inputs, **outputs}
+    tensors = {IMAGE: image, **outputs}
     fixed = all(min(tensor.shape[1:], default=1) > 0 for tensor in tensors.values())
     if len(inputs) != 1 or len(image.shape) != 4 or image.dtype not in FLOATS or not fixed:
         raise ModelError(
@@ -35,7 +38,7 @@ def adopt(source: PlanModel, options: BackendOptions, gpu: str) -> Program:
     tensors = {key: t._replace(shape=(1, *t.shape[1:])) for key, t in tensors.items()}
     least, most = engine.batches(name)
 
-    model = source.finish(image.shape[1:], {key: t.shape[1:] for key, t in outputs.items()})
+    model = source.finish(image.shape[1:], shapes)
     draft = Draft(model.graph)
     for key in outputs.keys() & draft.inputs.keys():
         if tensors[key].dtype != np.float32:
@@ -48,7 +51,6 @@ def adopt(source: PlanModel, options: BackendOptions, gpu: str) -> Program:
     return replace(
         tail,
         precision="the plan's precision",
-        image=name,
         tensors=tensors | tail.tensors,
-        steps=[PlanStep(plan, (name,), tuple(outputs)), *tail.steps],
+        steps=[PlanStep(plan, (IMAGE,), tuple(outputs), (name, *shapes)), *tail.steps],
     )

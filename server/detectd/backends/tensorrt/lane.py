@@ -18,7 +18,7 @@ from detectd.backends.tensorrt import preprocess
 from detectd.backends.tensorrt.device import Gpu
 from detectd.backends.tensorrt.execute import Executor
 from detectd.backends.tensorrt.jpeg import JpegDecoder
-from detectd.models.model import COUNT, DETECTIONS, EXTENT, THRESHOLD
+from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
 from detectd_plugins.cuda import Kernel, check
 
 # How many pixels of JPEGs a lane decodes at once: 24 frames of 1080p, or four large photos.
@@ -37,7 +37,7 @@ class Network:
         self.preprocess = Kernel(preprocess.SOURCE, "preprocess", **preprocess.macros(program))
         self.enqueuing = threading.Lock()
         self.profiling = threading.Lock()  # held until the timers have been read
-        self.ran = ("tensorrt", *program.plugins)
+        self.ran = ("cuda_graph", "tensorrt", *program.plugins)
 
 
 class TensorRTLane:
@@ -73,9 +73,10 @@ class TensorRTLane:
                 done = self._finish_line(self._executor.stream, count)
             done.synchronize()
 
-            ran = self._network.ran if profile else ("cuda_graph", *self._network.ran)
             decoders = jobs["jpeg"] * np.uint8(self._decoder.kind)
-            outcome = Outcome(self._rows[:count], self._counts[:count], decoders, ran=ran)
+            outcome = Outcome(
+                self._rows[:count], self._counts[:count], decoders, ran=self._network.ran
+            )
             if profile:
                 self._add_times(outcome, batch)
         self._spec.unplace(outcome.rows[:, : outcome.counts.max()], pictures["placed"])
@@ -147,13 +148,10 @@ class TensorRTLane:
             preprocess.THREADS,
             stream.handle,
             *(int(self._device_pictures), count),
-            *(at[executor.program.image], at[THRESHOLD], at.get(EXTENT, 0)),
+            *(at[IMAGE], at[THRESHOLD], at.get(EXTENT, 0)),
         )
         self._mark(3, stream, profile)
-        if profile:
-            executor.enqueue_timed(batch)
-        else:
-            executor.replay(batch)
+        executor.replay(batch, timed=profile)
         cuda.memcpy_dtoh_async(self._rows[:count], at[DETECTIONS], stream)
         cuda.memcpy_dtoh_async(self._counts[:count], at[COUNT], stream)
 

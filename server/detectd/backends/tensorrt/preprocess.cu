@@ -2,7 +2,7 @@
 // resized bilinearly as OpenCV does it, placed on the canvas and normalised.
 //
 // One thread makes one pixel of the input, all channels; blockIdx.y is the picture.
-// Macros: T, WIDTH, HEIGHT, CHANNELS, SWAP (the network wants BGR), CHANNELS_LAST, and
+// Macros: ELEMENT, WIDTH, HEIGHT, CHANNELS, SWAP (the network wants BGR), CHANNELS_LAST, and
 // MEAN_c and SCALE_c for each channel c.
 #include <cuda_fp16.h>
 
@@ -47,7 +47,7 @@ __device__ void sample(const Picture& p, int x, int y, float (&rgb)[3]) {
     }
 }
 
-extern "C" __global__ void preprocess(const Picture* __restrict__ pictures, int count, T* input,
+extern "C" __global__ void preprocess(const Picture* __restrict__ pictures, int count, ELEMENT* input,
                                       float* thresholds, float* extents) {
     const int n = blockIdx.y, pixel = blockIdx.x * blockDim.x + threadIdx.x;
     if (pixel >= WIDTH * HEIGHT) return;
@@ -61,7 +61,7 @@ extern "C" __global__ void preprocess(const Picture* __restrict__ pictures, int 
         if (extents) extents[2 * n] = p.placed_width, extents[2 * n + 1] = p.placed_height;
     }
 
-    struct alignas(4 * sizeof(T)) { T channel[4]; } out = {};
+    struct alignas(4 * sizeof(ELEMENT)) { ELEMENT channel[4]; } out = {};
     const int x = pixel % WIDTH - p.left, y = pixel / WIDTH - p.top;
     if (x >= 0 && x < p.placed_width && y >= 0 && y < p.placed_height) {
         float rgb[3];
@@ -70,7 +70,7 @@ extern "C" __global__ void preprocess(const Picture* __restrict__ pictures, int 
         constexpr float mean[] = {MEAN_0, MEAN_1, MEAN_2}, scale[] = {SCALE_0, SCALE_1, SCALE_2};
 #pragma unroll
         for (int c = 0; c < CHANNELS; ++c)
-            out.channel[c] = T((rgb[SWAP ? 2 - c : c] - mean[c]) * scale[c]);
+            out.channel[c] = ELEMENT((rgb[SWAP ? 2 - c : c] - mean[c]) * scale[c]);
     }
 
     if (CHANNELS_LAST) {

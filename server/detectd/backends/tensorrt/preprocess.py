@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from detectd.backends.tensorrt.program import Program
+from detectd.models.model import IMAGE
 from detectd_plugins.cuda import C_TYPES
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -27,7 +28,7 @@ PICTURE = np.dtype(  # struct Picture in preprocess.cu
 def macros(program: Program) -> dict[str, object]:
     spec = program.info.input
     return {
-        "T": C_TYPES[program.tensors[program.image].dtype],
+        "ELEMENT": C_TYPES[program.tensors[IMAGE].dtype],
         "WIDTH": spec.width,
         "HEIGHT": spec.height,
         "CHANNELS": len(spec.mean),

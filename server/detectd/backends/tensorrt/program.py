@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+import detectd_plugins.fused  # noqa: F401  (stored steps name its plugins)
 from detectd.backends.segments import PluginStep, plugin_step
 from detectd.errors import ModelError
 from detectd.models.info import ModelInfo
@@ -33,6 +34,7 @@ class PlanStep:
     plan: bytes
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    names: tuple[str, ...]  # what the plan itself calls those inputs and outputs
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,7 @@ class Program:
     precision: str
     architecture: int | None  # the compute capability that its fused kernels need, if it has any
     batches: tuple[int, int]  # the least and the most
-    image: str  # the tensor that preprocessing writes
-    channels_last: bool  # whether that is [N, H, W, 4] and not [N, C, H, W]
+    channels_last: bool  # whether the image is [N, H, W, 4] and not [N, C, H, W]
     tensors: dict[str, TensorType]  # all that the steps read and write, at batch 1
     steps: list[PlanStep | PluginStep]
     head: PluginStep  # DetectionOutput, whether it is the last step or inside it
@@ -113,7 +114,6 @@ _PLAIN = (
     "precision",
     "architecture",
     "batches",
-    "image",
     "channels_last",
     "layers",
     "plugins",
@@ -123,7 +123,7 @@ _PLAIN = (
 def _write_step(archive: zipfile.ZipFile, stem: str, step: PlanStep | PluginStep) -> dict[str, Any]:
     if isinstance(step, PlanStep):
         archive.writestr(f"{stem}.plan", step.plan)
-        return {"plan": f"{stem}.plan", "inputs": step.inputs, "outputs": step.outputs}
+        return vars(step) | {"plan": f"{stem}.plan"}
     node = to_node(step.plugin, step.inputs, step.outputs, step.name)
     archive.writestr(f"{stem}.onnx", node.SerializeToString())
     return {"plugin": f"{stem}.onnx"}
@@ -132,7 +132,9 @@ def _write_step(archive: zipfile.ZipFile, stem: str, step: PlanStep | PluginStep
 def _read_step(archive: zipfile.ZipFile, entry: dict[str, Any]) -> PlanStep | PluginStep:
     if "plugin" in entry:
         return _read_plugin(archive, entry)
-    return PlanStep(archive.read(entry["plan"]), tuple(entry["inputs"]), tuple(entry["outputs"]))
+    return PlanStep(
+        archive.read(entry["plan"]), *(tuple(entry[key]) for key in ("inputs", "outputs", "names"))
+    )
 
 
 def _read_plugin(archive: zipfile.ZipFile, entry: dict[str, Any]) -> PluginStep:

@@ -1,10 +1,16 @@
 """Whichever TensorRT is installed, behind one name, with its log joined to ours."""
 
+import ctypes
 import logging
 from collections import deque
+from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
+
+import detectd_plugins
+from detectd.errors import ModelError
 
 # TensorRT-RTX takes no plugins, builds without a GPU, and compiles its kernels on first use.
 RTX = find_spec("tensorrt") is None
@@ -35,3 +41,19 @@ class Logger(trt.ILogger):
 
 
 LOGGER = Logger()
+
+
+def load_plugins(libraries: Iterable[Path] = ()) -> None:
+    """Register NVIDIA's plugins, ours, and those of the user's compiled libraries."""
+    if not RTX:
+        trt.init_libnvinfer_plugins(LOGGER, "")
+        detectd_plugins.register()
+    for path in libraries:
+        try:
+            library = ctypes.CDLL(str(path.resolve()), ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise ModelError(f"cannot load the plugin library {path}: {error}") from error
+        # Older libraries register their plugins as they load. Newer ones wait to be asked.
+        asked = hasattr(library, "getCreators")
+        if asked and not trt.get_plugin_registry().load_library(str(path.resolve())):
+            raise ModelError(f"{RELEASE} refuses the plugin library {path}: {LOGGER.reason()}")
