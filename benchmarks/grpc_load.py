@@ -8,21 +8,22 @@ Prints one JSON object. Only replies without an error count, after the warm-up.
 """
 
 import argparse
+import asyncio
 import itertools
 import json
 import multiprocessing
 import struct
-import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import grpc
 import numpy as np
+import uvloop
 
+from benchmarks.grpc_wire import Call, delimited
 from detectd import protos
 
 GRACE_SECONDS = 30  # for the frames still in flight when the time is up
@@ -101,8 +102,7 @@ def run(load: Load) -> dict[str, Any]:
     processes = min(load.processes, load.streams)
     shares = [len(range(first, load.streams, processes)) for first in range(processes)]
     context = multiprocessing.get_context("spawn")
-    together = context.Barrier(processes, timeout=60)
-    with ProcessPoolExecutor(processes, context, _keep, (together,)) as pool:
+    with ProcessPoolExecutor(processes, context, _meet, (context.Barrier(processes),)) as pool:
         parts = list(pool.map(_process, itertools.repeat(load), shares))
     tallies = [tally for part, _ in parts for tally in part]
     latencies = np.concatenate([tally.latencies for tally in tallies]) * 1000
@@ -127,58 +127,63 @@ def run(load: Load) -> dict[str, Any]:
     }
 
 
-def _keep(barrier: Any) -> None:
-    """A barrier can reach a worker only as it starts."""
-    global _together
-    _together = barrier
+def _meet(barrier: Any) -> None:
+    """Processes take unequal times to start, and must load the server together."""
+    barrier.wait(60)
 
 
 def _process(load: Load, streams: int) -> tuple[list[Tally], float]:
-    protocol = PROTOCOLS[load.protocol](load)
+    protocol: Any = PROTOCOLS[load.protocol](load)
     paths = sorted(load.images.iterdir()) if load.images.is_dir() else [load.images]
     images = itertools.cycle([path.read_bytes() for path in paths])
-    # Ids repeat, but seldom enough that no two in flight are the same.
-    ids = range(max(len(paths), 4 * load.window))
-    requests = [protocol.request(id, next(images)).SerializeToString() for id in ids]
-    _together.wait()
+    ids = range(max(len(paths), load.window))
+    requests = [delimited(protocol.request(id, next(images)).SerializeToString()) for id in ids]
     start, cpu = time.perf_counter() + load.warmup, time.process_time()
-    with ThreadPoolExecutor(streams) as pool:
-        tallies = list(pool.map(lambda _: _stream(load, protocol, requests, start), range(streams)))
-    return tallies, time.process_time() - cpu
+
+    async def together() -> list[Tally]:
+        each = (_stream(load, protocol, requests, start) for _ in range(streams))
+        return await asyncio.gather(*each)
+
+    return uvloop.run(together()), time.process_time() - cpu
 
 
-def _stream(load: Load, protocol: Any, requests: list[bytes], start: float) -> Tally:
+async def _stream(load: Load, protocol: Any, requests: list[memoryview], start: float) -> Tally:
     end = start + load.seconds
-    room = threading.Semaphore(load.window)
+    unused = deque(range(len(requests)))  # an id is used again only once it is answered
     sent: dict[int, float] = {}
     tally = Tally()
 
-    def send() -> Iterator[bytes]:
-        for id, request in itertools.cycle(enumerate(requests)):
-            room.acquire(timeout=load.warmup + load.seconds + GRACE_SECONDS)
-            if (now := time.perf_counter()) >= end:
-                return
-            if sent.setdefault(id, now) is now:
-                yield request
-            else:  # a server that answers out of order still has this id
-                room.release()
+    def send(now: float) -> None:
+        id = unused.popleft()
+        sent[id] = now
+        call.send(requests[id])
 
-    with grpc.insecure_channel(load.address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
-        timeout = load.warmup + load.seconds + GRACE_SECONDS
-        try:
-            for data in channel.stream_stream(protocol.method)(send(), timeout):
-                now = time.perf_counter()
-                id, boxes, error = protocol.reply(data)
-                asked = sent.pop(id, None)
-                room.release()
-                if error or asked is None:
-                    tally.errors.append(error or f"a reply to {id}, which was not in flight")
-                elif start <= now < end:
-                    tally.latencies.append(now - asked)
-                    tally.detections += boxes
-        except grpc.RpcError as error:
-            tally.errors.append(f"{error.code().name}: {error.details()}")
-    tally.errors += ["a frame with no reply"] * len(sent)
+    def on_reply(data: bytes) -> None:
+        now = time.perf_counter()
+        id, boxes, error = protocol.reply(data)
+        if (asked := sent.pop(id, None)) is None:
+            tally.errors.append(error or f"a reply to {id}, which was not in flight")
+            return
+        unused.append(id)
+        if error:
+            tally.errors.append(error)
+        elif start <= now < end:
+            tally.latencies.append(now - asked)
+            tally.detections += boxes
+        if now < end:
+            send(now)
+        elif not sent:
+            call.ended.cancel()
+
+    call = Call(load.address, protocol.method, on_reply)
+    for _ in range(load.window):
+        send(time.perf_counter())
+    host, _, port = load.address.rpartition(":")
+    transport, _ = await asyncio.get_running_loop().create_connection(lambda: call, host, int(port))
+    await asyncio.wait([call.ended], timeout=load.warmup + load.seconds + GRACE_SECONDS)
+    transport.abort()
+    cause = call.ended.result() if sent and call.ended.done() else "none came in time"
+    tally.errors += [f"a frame got no reply: {cause}"] * len(sent)
     return tally
 
 

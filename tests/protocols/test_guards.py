@@ -85,7 +85,7 @@ def test_the_size_limit_holds_also_when_compressed(guarded, channel, size, compr
         method(channel, "Detect"), frame, metadata=AUTHORIZED, compression=compression
     )
     expected = StatusCode.RESOURCE_EXHAUSTED if size > 2 << 20 else StatusCode.OUT_OF_RANGE
-    assert code == expected or (compression and code == StatusCode.UNIMPLEMENTED)
+    assert code == expected
     assert peak_mb(guarded) - before < 50
 
 

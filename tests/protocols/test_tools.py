@@ -85,3 +85,11 @@ def test_the_load_generator_counts_only_good_replies(server, image, protocol):
     assert result["replies"] == result["detections"] > 0
     assert result["errors"] > 0
     assert "JPEG" in result["first_error"]
+
+
+def test_the_load_generator_says_why_a_stream_ended(guarded, image):
+    from benchmarks import grpc_load
+
+    result = grpc_load.run(grpc_load.Load(guarded.grpc_address, image, streams=1, window=3))
+    assert (result["replies"], result["errors"]) == (0, 3)
+    assert "API key" in result["first_error"]

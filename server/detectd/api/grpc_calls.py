@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf import message_factory
@@ -17,7 +17,7 @@ from detectd.errors import BadRequest, DetectdError, Unavailable
 from detectd.protos.codes import MAX_BYTES_KEY, code_of
 from detectd.serving.service import Service, bearer
 
-Context = grpc.aio.ServicerContext
+Context: TypeAlias = grpc.aio.ServicerContext
 Handler = Callable[[Any], Awaitable[Any]]  # a request message in, a reply message out
 Opener = Callable[[str], Handler]  # given a stream's request id, the handler of its messages
 

@@ -16,8 +16,6 @@ from detectd.errors import Unauthorized
 from detectd.serving.service import Service, bearer
 
 _ENVELOPE_BYTES = 64 << 10  # a message's fields other than its image
-# Older releases inflate a whole message before they look at its size, so they take none compressed.
-_INFLATES_WITHIN_LIMIT = tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 86)
 
 
 class GrpcServer:
@@ -92,6 +90,7 @@ async def start(service: Service) -> GrpcServer:
 def _options(settings: Settings) -> list[tuple[str, int]]:
     options = {
         "grpc.so_reuseport": 1,
+        # gRPC before 1.86 may buffer or inflate a whole message before it looks at this.
         "grpc.max_receive_message_length": settings.max_body_bytes + _ENVELOPE_BYTES,
         # Left to itself the window grows with the link's speed, and a stream that we have stopped
         # reading could then fill it.
@@ -105,6 +104,4 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         "grpc.keepalive_permit_without_calls": 1,
     }
-    if not _INFLATES_WITHIN_LIMIT:
-        options["grpc.compression_enabled_algorithms_bitset"] = 1
     return list(options.items())

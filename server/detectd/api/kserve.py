@@ -120,7 +120,8 @@ def images_of(datatype: str, shape: Sequence[int], data: bytes | Sequence[bytes]
 
 
 def _split(data: bytes, count: int) -> list[bytes]:
-    images, start = [], 0
+    images: list[bytes] = []
+    start = 0
     while len(images) < count and start + _LENGTH.size <= len(data):
         (length,) = _LENGTH.unpack_from(data, start)
         start += _LENGTH.size + length

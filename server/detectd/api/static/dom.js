@@ -13,7 +13,7 @@ export function barRow(name, share, value) {
   const row = element(
     "li",
     "",
-    element("span", "name", name),
+    element("span", "name", element("bdi", "", name)),
     element("span", "bar"),
     element("span", "value", value),
   );

@@ -3,12 +3,12 @@
 import { $, barRow } from "./dom.js";
 
 const SHOWN = 10;
-const SAMPLE = /^detectd_layer_duration_seconds_(sum|count)\{(.*)\} (\S+)$/gm;
+const SAMPLE = /^detectd_layer_image_seconds_(sum|count)\{(.*)\} (\S+)$/gm;
 const LABEL = /(\w+)=("(?:[^"\\]|\\.)*")/g;
 
 let before = { model: null, totals: new Map() };
 
-// Each layer's seconds and samples since the server started.
+// Each layer's seconds an image and its samples, over all batch sizes, since the server started.
 function totalsOf(metrics, model) {
   const totals = new Map();
   for (const [, kind, text, value] of metrics.matchAll(SAMPLE)) {
@@ -46,5 +46,5 @@ export function chartLayers(metrics, model) {
     .map(({ layer, mean }) => barRow(layer, mean / means[0].mean, duration(mean)));
   $("layers").replaceChildren(...rows);
   const total = means.reduce((all, { mean }) => all + mean, 0);
-  $("layer-total").textContent = `${duration(total)} in all ${means.length}`;
+  $("layer-total").textContent = `of ${duration(total)} an image`;
 }

@@ -36,7 +36,7 @@ async function detect() {
     await showPicture(request);
     request.signal.throwIfAborted();
     $("frame").style.setProperty("--ratio", reply.width / reply.height);
-    $("caption").textContent = `${file.name} · ${reply.width}×${reply.height} · ${took} ms`;
+    $("caption").textContent = `${reply.width}×${reply.height} · ${took} ms · ${file.name}`;
     const size = [reply.width, reply.height];
     detections = reply.detections.map((d) => ({ ...d, box: d.box.map((v, i) => v / size[i % 2]) }));
     showOutcome(null);
