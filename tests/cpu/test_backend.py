@@ -7,10 +7,12 @@ import numpy as np
 import psutil
 import pytest
 
-from detectd.backends.base import BackendOptions
+from detectd.backends.base import UNDECODED, BackendOptions
 from detectd.backends.cpu import CpuBackend, CpuGraph, open_cpu
 from detectd.backends.cpu.inputs import network_inputs
 from detectd.errors import ModelError
+from detectd.images.decode import decode
+from detectd.images.header import read_header
 from detectd.models.graph import GraphBuilder
 from detectd.models.info import InputSpec, ModelInfo
 from detectd.models.load import load_model
@@ -18,6 +20,7 @@ from detectd.models.model import IMAGE, Model
 from detectd_plugins import DetectionOutput
 from tests.cpu.jobs import run
 from tests.cpu.seeded_detr import seeded_detr
+from tests.images import cases
 from tests.images.cases import face
 from tests.support import photo, res10
 
@@ -80,6 +83,14 @@ def test_each_image_of_a_batch_has_its_own_threshold_and_rows(backend):
     assert not outcome.layers
 
 
+def test_a_jpeg_that_cannot_be_decoded_is_handed_back_alone(backend):
+    good = cases.turned("JPEG", 6)
+    outcome = run(backend, [cases.patched(good, b"\xff\xc4", 5, b"\xff" * 16), good])
+    assert outcome.counts.tolist() == [UNDECODED, 1]
+    pixels = decode(good, read_header(good), backend.info.input)
+    assert np.array_equal(outcome.rows[1], run(backend, [pixels]).rows[0])
+
+
 def test_a_graph_gives_the_tensors_at_its_plugins(model):
     head = model.graph.graph.node[-1]
     feeds = network_inputs(face(), model.info.input, 0.5)
@@ -101,6 +112,15 @@ def test_an_engine_file_asks_for_tensorrt_even_when_cut(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ModelError, match="needs TensorRT"):
             open_cpu(str(path), BackendOptions())
+
+
+def test_a_users_own_plan_asks_for_tensorrt(tmp_path):
+    (tmp_path / "faces.engine").write_bytes(b"ftrt" + bytes(100))
+    (tmp_path / "model.toml").write_text(
+        'format = 1\nnetwork = "faces.engine"\n[input]\nchannels = "bgr"\nmean = 0\nscale = 1\n'
+    )
+    with pytest.raises(ModelError, match="needs TensorRT"):
+        open_cpu(str(tmp_path), BackendOptions())
 
 
 def test_a_profiled_batch_gives_the_same_rows_and_each_layer_once(backend, model):

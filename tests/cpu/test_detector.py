@@ -92,7 +92,7 @@ def test_an_endless_source_is_read_only_a_little_ahead(cpu):
 
 
 def test_an_image_gives_the_same_boxes_alone_in_any_batch_and_from_any_thread(detector):
-    images = mixed_jpegs()[:: 1 if detector.backend.jpeg_pixels else 5]
+    images = mixed_jpegs()[:: 5 if detector.backend.name == "cpu" else 1]
     with ThreadPoolExecutor(6) as pool:
         alone = [rows_of(found) for found in pool.map(detector.detect, images)]
     for count in (2, 3, 7, len(images)):

@@ -15,8 +15,9 @@ from detectd.backends.base import UNDECODED, BackendOptions, Decoder, Lane, Laye
 from detectd.backends.cpu.graph import CpuGraph, Reference
 from detectd.backends.cpu.inputs import network_inputs
 from detectd.backends.cpu.profile import Profiler
-from detectd.errors import BackendError, ModelError
-from detectd.images.decode import Pixels
+from detectd.errors import BackendError, BadImage, ModelError
+from detectd.images.decode import Pixels, decode
+from detectd.images.header import Header
 from detectd.models.detr import PADDING_ONLY
 from detectd.models.engine_file import is_engine_file
 from detectd.models.graph import ancestors
@@ -45,7 +46,9 @@ class CpuBackend:
     """Also its own lanes: they share the sessions, and so the weights."""
 
     name = "cpu"
-    jpeg_pixels = 0
+    # A lane that decodes a frame has its pixels in the cache, and no thread to wait for. Larger
+    # pictures are left to the caller, which has a budget for their memory.
+    jpeg_pixels = 3840 * 2160
 
     def __init__(self, model: Model, cores: int, lanes: int, max_batch: int) -> None:
         self.info, self.max_batch = model.info, max_batch
@@ -83,13 +86,21 @@ class CpuBackend:
             stages=defaultdict(float),
             ran=self._ran,
         )
-        for index, (address, _, width, height, threshold, jpeg, _) in enumerate(jobs.tolist()):
-            if not jpeg:
-                try:
-                    rgb = _pixels_at(address, width, height)
-                    self._detect(rgb, threshold, outcome, index, profile and not outcome.layers)
-                except Exception as error:
-                    raise BackendError(f"{self.info.name} failed on the CPU: {error}") from error
+        for index, job in enumerate(jobs.tolist()):
+            address, length, width, height, threshold, jpeg, orientation = job
+            data, start = ctypes.string_at(address, length), time.perf_counter()
+            try:
+                if jpeg:
+                    header = Header("JPEG", width, height, orientation, baseline=True)
+                    rgb = decode(data, header, self.info.input)
+                    outcome.stages["decode"] += time.perf_counter() - start
+                else:
+                    rgb = np.frombuffer(data, np.uint8).reshape(height, width, 3)
+                self._detect(rgb, threshold, outcome, index, profile and not outcome.layers)
+            except BadImage:
+                continue
+            except Exception as error:
+                raise BackendError(f"{self.info.name} failed on the CPU: {error}") from error
         # One image is profiled, and each of the others runs the same layers.
         outcome.layers = [LayerTime(*row[:2], row.seconds * len(jobs)) for row in outcome.layers]
         return outcome
@@ -122,11 +133,6 @@ class CpuBackend:
         rows = outcome.rows[index : index + 1, :count]
         rows[:] = tensors[DETECTIONS][:, :count]
         spec.unplace(rows, spec.place([rgb.shape[1::-1]]))
-
-
-def _pixels_at(address: int, width: int, height: int) -> Pixels:
-    memory = (ctypes.c_uint8 * (height * width * 3)).from_address(address)
-    return np.frombuffer(memory, np.uint8).reshape(height, width, 3)
 
 
 def _never_padded(source: onnx.ModelProto) -> onnx.ModelProto:
