@@ -16,11 +16,13 @@ from detectd.backends.base import JOB, UNDECODED, BackendOptions, Lane
 from detectd.backends.jobs import Payload, as_jpeg, as_pixels, from_array
 from detectd.detection import Answer, Detection, Query
 from detectd.errors import BadRequest, DetectdError, TooLarge, Unavailable
+from detectd.images.decode import Pixels
 from detectd.images.header import read_header
 from detectd.images.source import ImageLike, load
 from detectd.labels import label_names
 from detectd.models.names import DEFAULT_MODEL
 
+Taken = bytes | Pixels | DetectdError
 Result = Answer | DetectdError
 
 
@@ -58,13 +60,13 @@ class Detector:
     def answers(self, images: Iterable[ImageLike], query: Query | None = None) -> Iterator[Result]:
         """One result for each image, in order: a bad image gives its error, and stops nothing.
 
-        Images are read a batch per lane ahead of the results, and must not change meanwhile.
+        Images are taken a batch per lane ahead of the results.
         """
         query = query or Query()
         query.class_ids(self.info)
-        images = iter(images)
+        taken = map(_take, images)
         running: deque[Future[list[Result]]] = deque()
-        while batch := list(islice(images, self.backend.max_batch)):
+        while batch := list(islice(taken, self.backend.max_batch)):
             if self._closed:
                 raise Unavailable("this Detector is closed; make a new one")
             running.append(self._batches.submit(self._answer_batch, batch, query))
@@ -86,16 +88,17 @@ class Detector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer_batch(self, images: Sequence[ImageLike], query: Query) -> list[Result]:
+    def _answer_batch(self, images: Sequence[Taken], query: Query) -> list[Result]:
         each = self._decoders.map if len(images) > 1 else map
         prepared = list(each(self._prepare, images))
         answers = iter(self._run([item for item in prepared if isinstance(item, Payload)], query))
         return [next(answers) if isinstance(item, Payload) else item for item in prepared]
 
-    def _prepare(self, image: ImageLike, encoded: bool = True) -> Payload | DetectdError:
+    def _prepare(self, data: Taken, encoded: bool = True) -> Payload | DetectdError:
+        if isinstance(data, DetectdError):
+            return data
         spec = self.info.input
         try:
-            data = load(image)
             if isinstance(data, np.ndarray):
                 return from_array(data, spec)
             header = read_header(data)
@@ -125,3 +128,12 @@ class Detector:
     def _resend(self, jpeg: Payload, query: Query) -> Result:
         pixels = self._prepare(bytes(jpeg.data), encoded=False)
         return self._run([pixels], query)[0] if isinstance(pixels, Payload) else pixels
+
+
+def _take(image: ImageLike) -> Taken:
+    """Our own copy: readers of video and of animations yield one buffer again and again."""
+    try:
+        data = load(image)
+    except (BadRequest, TooLarge) as error:
+        return error
+    return data.copy() if isinstance(data, np.ndarray) else data

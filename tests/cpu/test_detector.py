@@ -85,6 +85,16 @@ def test_answers_come_in_order_with_errors_in_place(detector):
     assert widths == [BadImage if width in (103, 117) else width for width in range(100, 130)]
 
 
+def test_a_source_may_reuse_its_buffer(cpu):
+    def frames():
+        buffer = np.empty_like(cases.face())
+        for pixels in (cases.face(), 0, cases.face(), 0):
+            buffer[:] = pixels
+            yield buffer
+
+    assert [len(rows) for rows in all_rows(cpu, frames())] == [1, 0, 1, 0]
+
+
 def test_an_endless_source_is_read_only_a_little_ahead(cpu):
     taken = itertools.count()
     next(cpu.answers((cases.face() for _ in taken), Query()))

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 
 from detectd.errors import ModelError
+from detectd.models.engine_file import is_engine_file
 from detectd.models.files import read_bytes
 from detectd.models.graph import RESERVED, GraphBuilder
 from detectd.models.heads import Head, Output
 from detectd.models.manifest import Manifest
 from detectd.models.model import Model, PlanModel
 
-_ZIP = b"PK\3\4"
-
 
 def load_plan(manifest: Manifest) -> PlanModel:
     plan = manifest.file("network")
-    if read_bytes(plan, limit=64).startswith(_ZIP):
+    read_bytes(plan, limit=64)  # says so now if it is missing or empty
+    if is_engine_file(plan):
         raise ModelError(f"{plan} comes from `detectd build`; give that file itself as the model")
 
     def finish(image: tuple[int, ...], shapes: Mapping[str, tuple[int, ...]]) -> Model:

@@ -86,19 +86,11 @@ class CpuBackend:
             stages=defaultdict(float),
             ran=self._ran,
         )
-        for index, job in enumerate(jobs.tolist()):
-            address, length, width, height, threshold, jpeg, orientation = job
-            data, start = ctypes.string_at(address, length), time.perf_counter()
-            try:
-                if jpeg:
-                    header = Header("JPEG", width, height, orientation, baseline=True)
-                    rgb = decode(data, header, self.info.input)
-                    outcome.stages["decode"] += time.perf_counter() - start
-                else:
-                    rgb = np.frombuffer(data, np.uint8).reshape(height, width, 3)
-                self._detect(rgb, threshold, outcome, index, profile and not outcome.layers)
-            except BadImage:
+        for index, job in enumerate(jobs):
+            if (rgb := self._pixels(job, outcome)) is None:
                 continue
+            try:
+                self._detect(rgb, job["threshold"], outcome, index, profile and not outcome.layers)
             except Exception as error:
                 raise BackendError(f"{self.info.name} failed on the CPU: {error}") from error
         # One image is profiled, and each of the others runs the same layers.
@@ -108,6 +100,19 @@ class CpuBackend:
     def close(self) -> None:
         self.lanes.clear()
         self._profiler.close()
+
+    def _pixels(self, job: np.void, outcome: Outcome) -> Pixels | None:
+        """None leaves a JPEG to the caller, whose own attempt gives the user the cause."""
+        address, length, width, height, _, jpeg, orientation = job.item()
+        data, start = ctypes.string_at(address, length), time.perf_counter()
+        if not jpeg:
+            return np.frombuffer(data, np.uint8).reshape(height, width, 3)
+        try:
+            return decode(data, Header("JPEG", width, height, orientation, True), self.info.input)
+        except (BadImage, MemoryError):
+            return None
+        finally:
+            outcome.stages["decode"] += time.perf_counter() - start
 
     def _detect(
         self, rgb: Pixels, threshold: float, outcome: Outcome, index: int, profile: bool
