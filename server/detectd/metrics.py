@@ -17,6 +17,8 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from detectd import memfd
+
 METRICS: dict[str, "Metric"] = {}
 
 _CELL_BYTES = 8 << 20  # only the pages in use take memory
@@ -114,10 +116,7 @@ class Ledger(dict[tuple[Metric, *tuple[str, ...]], Series]):
 
     def __init__(self, fd: int | None = None) -> None:
         """A new ledger, or the empty one at `fd` that another process made for us."""
-        if fd is None:
-            fd = os.memfd_create("detectd-metrics")
-            os.ftruncate(fd, _CELL_BYTES)
-        self.fd = fd
+        self.fd = memfd.create("metrics", _CELL_BYTES) if fd is None else fd
 
     @cached_property
     def _free(self) -> "memoryview[float]":

@@ -4,6 +4,8 @@ import asyncio
 import os
 import queue
 import threading
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +18,10 @@ from detectd.backends.base import Outcome
 from detectd.backends.jobs import Payload
 from detectd.cli import app
 from detectd.config import MB, Settings
+from detectd.errors import Overloaded
 from detectd.metrics import Ledger
-from detectd.serving import control, policy, sizing
+from detectd.serving import admission, control, policy, sizing
+from detectd.serving.admission import Line
 from detectd.serving.arena import LOST, PAGE, SEAT_PAGES, Arena
 from detectd.serving.batcher import Batcher
 from detectd.serving.dispatcher import Dispatcher
@@ -127,6 +131,27 @@ def test_cores_share_the_decoding_only_of_long_files_behind_a_backlog():
     assert policy.worth_sharing(300_000, 25 * 300_000)
     assert not policy.worth_sharing(300_000, 300_000)
     assert not policy.worth_sharing(65_000, 500 * 65_000)
+
+
+@pytest.mark.parametrize("patience", [200, 10_000])
+def test_at_ten_times_capacity_most_of_the_work_is_still_answered_in_time(monkeypatch, patience):
+    """In ticks of 10 ms: ten requests come and one is served, whose answer takes three more."""
+    monkeypatch.setattr(admission, "time", SimpleNamespace(monotonic=lambda: tick / 100))
+    line, waiting, running, answered = Line(timeout=60), deque(), deque(), 0
+    for tick in range(6000):
+        for _ in range(10):
+            with suppress(Overloaded):
+                line.check(capacity=8)
+                waiting.append((tick, line.join()))
+        for requests in (running, waiting):
+            while requests and tick - requests[0][0] > patience:
+                line.leave(requests.popleft()[1], abandoned=True)
+        if running and running[0][2] == tick:
+            line.leave(running.popleft()[1], abandoned=False)
+            answered += 1
+        if waiting:
+            running.append((*waiting.popleft(), tick + 3))
+    assert answered > 0.8 * 6000
 
 
 def test_holders_that_share_a_budget_cannot_block_each_other_for_good():

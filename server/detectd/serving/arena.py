@@ -15,6 +15,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
+from detectd import memfd
 from detectd.backends.base import JOB
 
 PAGE = 32 << 10
@@ -44,12 +45,11 @@ UNSENT = -4  # its worker was replaced before it could be queued
 
 class Arena:
     def __init__(self, seats: int, fd: int | None = None) -> None:
-        """A memfd, unlike /dev/shm, has no quota in a container and cannot outlive its users."""
+        """A new arena, or the one at `fd`. Only the pages in use take memory."""
         pages = seats * SEAT_PAGES
         if fd is None:
-            fd = os.memfd_create("detectd-arena")
-            os.ftruncate(fd, pages * (PAGE + SLOT.itemsize))
-        self.fd, self.seats = fd, seats
+            fd = memfd.create("arena", pages * (PAGE + SLOT.itemsize))
+        self.fd = fd
         self.bytes = mmap.mmap(fd, 0)
         self.address = np.frombuffer(self.bytes, np.uint8).ctypes.data
         self.slots = np.frombuffer(self.bytes, SLOT, offset=pages * PAGE)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from detectd import logs
+from detectd import logs, memfd
 from detectd.config import Settings
 from detectd.models.info import ModelInfo
 
@@ -103,7 +103,7 @@ class Channel:
         if len(data) <= _INLINE_BYTES:
             socket.send_fds(self.socket, [data], fds)
             return
-        with os.fdopen(os.memfd_create("detectd-message"), "wb", buffering=0) as file:
+        with os.fdopen(memfd.create("message"), "wb", buffering=0) as file:
             file.write(data)
             socket.send_fds(self.socket, [b"@"], [*fds, file.fileno()])
 

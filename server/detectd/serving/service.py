@@ -21,6 +21,7 @@ from detectd.images.header import Header, read_header
 from detectd.metrics import Ledger
 from detectd.models.info import InputSpec, ModelInfo
 from detectd.serving import control, policy
+from detectd.serving.admission import Line
 from detectd.serving.arena import EXPIRED, LOST, PAGE, SEAT_PAGES
 from detectd.serving.decoders import Decoders
 from detectd.serving.dispatcher import Dispatcher, Route
@@ -51,7 +52,7 @@ class Service:
         self._room = asyncio.Semaphore(self.settings.max_queue)
         # HTTP keeps well below this by reading no more. gRPC hands over whole messages.
         self._bytes_left = setup.memory_budget + 2 * self.settings.max_body_bytes
-        self._queued: dict[str, dict[object, float]] = {}  # each model's arrivals, oldest first
+        self._lines: dict[str, Line] = {}
         self._changed = asyncio.Event()
 
     @property
@@ -88,32 +89,35 @@ class Service:
         if query.labels:
             query.class_ids(model)
         header = self._inspect(image)
-        now, timeout = time.monotonic(), self.settings.request_timeout
-        queued = self._queued[model.name]
+        line = self._lines[model.name]
         size = len(image) if isinstance(image, bytes) else image.nbytes
         size *= size > MB  # smaller ones are bounded by their number
         if not wait:
-            if size and size > self._bytes_left:
-                raise Overloaded("the server holds too many large images; try again shortly")
-            # Behind a request that has used half of its time, a new one would hardly make it.
-            if self._room.locked() or now - next(iter(queued.values()), now) > timeout / 2:
-                raise Overloaded("the server's queue is full; try again shortly")
             if model.name not in self._dispatcher.routes:
                 raise Unavailable("the worker is restarting; try again when /readyz answers 200")
+            if self._room.locked() or (size and size > self._bytes_left):
+                raise Overloaded("the server's queue is full; try again shortly")
+            line.check(self.capacity(model.name))
 
-        request, depth = object(), self._ledger[metrics.QUEUE_DEPTH, model.name]
-        queued[request] = now
+        place, abandoned = line.join(), False
+        depth, timeout = (
+            self._ledger[metrics.QUEUE_DEPTH, model.name],
+            self.settings.request_timeout,
+        )
         self._bytes_left -= size
         depth.add(1)
         try:
             async with asyncio.timeout(timeout), self._room:
-                return await self._answer(model.name, image, header, query, now + timeout)
+                return await self._answer(model.name, image, header, query)
         except TimeoutError:
             raise Overloaded(
                 f"the image was not processed within {timeout:g} s; try again later"
             ) from None
+        except asyncio.CancelledError:
+            abandoned = True
+            raise
         finally:
-            del queued[request]
+            line.leave(place, abandoned)
             self._bytes_left += size
             depth.add(-1)
 
@@ -146,7 +150,7 @@ class Service:
             self.served = {name: each[0].served for name, each in self._dispatcher.routes.items()}
             self.models = {name: served.info for name, served in self.served.items()}
         for name in self.models:
-            self._queued.setdefault(name, {})
+            self._lines.setdefault(name, Line(self.settings.request_timeout))
             self._ledger[metrics.QUEUE_DEPTH, name].add(0)
         self._announce()
 
@@ -168,11 +172,10 @@ class Service:
             raise TooLarge(f"the image is over the limit of {limit:g} megapixels; scale it down")
         return None
 
-    async def _answer(
-        self, name: str, image: Any, header: Header | None, query: Query, deadline: float
-    ) -> Answer:
+    async def _answer(self, name: str, image: Any, header: Header | None, query: Query) -> Answer:
         """Each attempt starts from the image, since a new worker's model may differ."""
         dispatcher, on_cpu, retried = self._dispatcher, False, False
+        deadline = time.monotonic() + self.settings.request_timeout
         while True:
             while not (routes := dispatcher.routes.get(name)):
                 self.model(name)

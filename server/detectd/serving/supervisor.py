@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
 from typing import Any
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _WORKER = "detectd.serving.worker"
 _MAX_BACKOFF_SECONDS = 30
+_TIDY_SECONDS = 2
 
 
 class Seat:
@@ -132,6 +134,11 @@ class Supervisor:
             frontend.send(control.Stop())
         for frontend in frontends:
             await frontend.exited()
+        with suppress(TimeoutError):  # they have nothing left to do but tidy up
+            async with asyncio.timeout(_TIDY_SECONDS):
+                for worker in list(self._workers.values()):
+                    worker.close_queues()
+                    await worker.exited()
 
     # Workers
 
@@ -158,6 +165,8 @@ class Supervisor:
 
     async def _keep_worker(self, device: int, worker: Child) -> None:
         await worker.exited()
+        if self._stop.is_set() and not self._frontends():
+            return
         self._publish()
         if self._workers[device] is worker:
             self._report_death(worker, "worker")
