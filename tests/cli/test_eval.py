@@ -103,3 +103,5 @@ def test_a_folder_that_cannot_be_scored_says_why(model, tmp_path):
     assert "images.0.file_name" in cause()
     write_voc(tmp_path, "a", (("wide", 1, 2, 3), 0))
     assert "a.xml" in cause()
+    write_voc(tmp_path, "a", (("nan", 1, 2, 3), 0))
+    assert "a.xml" in cause()

@@ -235,6 +235,13 @@ def test_values_of_the_wrong_kind_are_refused(server, datatype, data):
     assert server.http.post(INFER, json={"inputs": [tensor]}).status_code == 400
 
 
+def test_a_long_list_of_values_is_sent_to_the_binary_form(server):
+    tensor = {"name": "image", "datatype": "UINT8", "shape": [1, 1 << 20], "data": [0] * (1 << 20)}
+    response = server.http.post(INFER, json={"inputs": [tensor]})
+    assert response.status_code == 413
+    assert "binary data" in response.json()["error"]
+
+
 def test_padding_cannot_make_a_huge_reply(server):
     response = post(server, ABC * 64, (64, 1), parameters={"max_detections": 10_000})
     assert response.status_code == 413

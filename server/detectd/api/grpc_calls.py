@@ -42,7 +42,7 @@ class Recorded:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         status, cause = 200, None
         if isinstance(error, Exception):
-            status, cause = getattr(error, "status", 500), str(error)
+            status, cause = getattr(error, "status", 500), str(error)[:_MAX_DETAILS]
         elif error:
             status = _CLIENT_LEFT
         seconds = time.perf_counter() - self._start

@@ -72,8 +72,9 @@ def rpcs(service: Service) -> Rpcs:
 
 async def _infer(service: Service, request: Any, response: Any, *, wait: bool) -> None:
     model = kserve.find_model(service, request.model_name, request.model_version)
-    wanted = [output.name for output in request.outputs]
-    kserve.check_names([tensor.name for tensor in request.inputs], wanted)
+    # One too many is enough to refuse, and a message can hold millions.
+    wanted = [output.name for output in request.outputs[: len(kserve.OUTPUTS) + 1]]
+    kserve.check_names([tensor.name for tensor in request.inputs[:2]], wanted)
     parameters = {
         name: value
         for name in request.parameters

@@ -9,11 +9,12 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 
 from detectd.api import kserve
-from detectd.errors import BadRequest, Unavailable
+from detectd.errors import BadRequest, TooLarge, Unavailable
 from detectd.models.info import ModelInfo
 from detectd.serving.service import Service
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+MAX_VALUES = 1_000_000  # once parsed, each takes up to forty times its length in memory
 
 Parameters = dict[str, bool | int | float | str | None]
 
@@ -117,6 +118,8 @@ def _parse(body: bytes, json_length: str | None) -> tuple[InferRequest, bytes]:
             f"the body has {len(body)} bytes and {JSON_LENGTH} is {json_length}; "
             "send JSON, with its length in that header if a raw tensor follows it"
         )
+    if split > MAX_VALUES and sum(body.count(mark, 0, split) for mark in b",[{") > MAX_VALUES:
+        raise TooLarge(f"the JSON has over {MAX_VALUES:,} values; send the tensor as binary data")
     try:
         return InferRequest.model_validate_json(body[:split]), body[split:]
     except ValidationError as error:

@@ -10,7 +10,7 @@ from detectd.cli.sources import IMAGE_SUFFIXES
 from detectd.errors import BadRequest
 
 
-class Annotation(pydantic.BaseModel):
+class Annotation(pydantic.BaseModel, allow_inf_nan=False):
     image_id: int | str
     category_id: int
     bbox: tuple[float, float, float, float]  # x, y, width, height
@@ -32,6 +32,9 @@ class _Coco(pydantic.BaseModel):
     images: list[_Image]
     annotations: list[Annotation]
     categories: list[_Category]
+
+
+_CORNER = pydantic.TypeAdapter(pydantic.FiniteFloat)
 
 
 class Dataset(NamedTuple):
@@ -110,7 +113,7 @@ def _voc_objects(path: Path) -> list[tuple[str, dict[str, Any]]]:
     try:
         for item in ElementTree.parse(path).iterfind("object"):
             x1, y1, x2, y2 = (
-                float(item.findtext(f"bndbox/{side}", f"no {side}"))
+                _CORNER.validate_python(item.findtext(f"bndbox/{side}", f"no {side}"))
                 for side in ("xmin", "ymin", "xmax", "ymax")
             )
             # VOC counts pixels from 1, and includes the last.
@@ -120,6 +123,11 @@ def _voc_objects(path: Path) -> list[tuple[str, dict[str, Any]]]:
             if item.findtext("difficult", "").strip().lower() in ("1", "true"):
                 fields["area"] = -1
             objects.append((item.findtext("name", "").strip(), fields))
+    except pydantic.ValidationError as error:
+        found = error.errors()[0]["input"]
+        raise BadRequest(
+            f"{path}: a bndbox has {found!r}; give its four corners as numbers"
+        ) from None
     except (OSError, ValueError, ElementTree.ParseError) as error:
         raise BadRequest(f"{path}: {error}; give a PASCAL VOC annotation") from None
     return objects

@@ -19,7 +19,8 @@ def match_classes(dataset: Dataset, labels: Iterable[str]) -> dict[str, int]:
     """The data set's category for each of the model's labels that has one, found by name."""
     categories = {_plain(name): id for id, name in dataset.categories.items()}
     matched = {label: categories[_plain(label)] for label in labels if _plain(label) in categories}
-    if not any(a.category_id in matched.values() and a.area != -1 for a in dataset.annotations):
+    counted = (a for a in dataset.annotations if a.image_id in dataset.images and a.area != -1)
+    if not any(annotation.category_id in matched.values() for annotation in counted):
         raise BadRequest(
             f"no labelled object is of a class that the model has. The data has: "
             f"{', '.join(list(categories)[:20])}; give the model labels with those names"

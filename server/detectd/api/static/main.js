@@ -101,6 +101,7 @@ function render() {
     quoted(new URL(detectPath({ threshold }), location).href),
   ].join(" ");
   $("copy").textContent = "Copy";
+  $("links").hidden = Boolean(key); // a link cannot carry the key
 }
 
 function take(files) {
