@@ -21,7 +21,7 @@ JOB = np.dtype(
         ("width", np.uint32),  # as stored, before `orientation` is applied
         ("height", np.uint32),
         ("threshold", np.float32),
-        ("jpeg", np.bool_),  # a baseline JPEG file; otherwise packed RGB, a byte per channel
+        ("jpeg", np.bool_),  # a baseline JPEG file; or packed RGB, no larger than the input
         ("orientation", np.uint8),  # EXIF, 1 to 8; always 1 for RGB
     ],
     align=True,

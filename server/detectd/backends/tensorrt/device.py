@@ -4,10 +4,12 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 from detectd.errors import BackendError
 
 _CUDA_ERROR_NO_DEVICE = 100
+_CU_STREAM_NON_BLOCKING = 1
 
 
 def count_gpus(required: bool) -> int:
@@ -58,3 +60,10 @@ class Gpu:
             raise BackendError(f"CUDA failed on the {self.name}: {error}") from error
         finally:
             self._context.pop()
+
+
+def new_stream() -> Any:
+    """A stream that never waits for the default one."""
+    import pycuda.driver as cuda
+
+    return cuda.Stream(_CU_STREAM_NON_BLOCKING)

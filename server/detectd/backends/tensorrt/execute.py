@@ -1,10 +1,11 @@
-"""Runs a program's steps: as one CUDA graph for each batch size, and a second one with timers."""
+"""Runs a program's steps: as one CUDA graph for each batch size, or with timers between them."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from detectd import resources
 from detectd.backends.base import LayerTime
 from detectd.backends.segments import PluginStep
-from detectd.backends.tensorrt.device import Gpu
+from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.engine import Engine
 from detectd.backends.tensorrt.memory import lay_out
 from detectd.backends.tensorrt.program import PlanStep, Program
@@ -37,7 +38,7 @@ class Executor:
         self.max_batch = min(max_batch, most)
         largest = max(self.max_batch, least)
         self.buckets = [*(size for size in BUCKETS if least <= size < largest), largest]
-        self.stream = cuda.Stream(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.stream = new_stream()
 
         offsets, size = lay_out(program, largest)
         self._tensors = cuda.mem_alloc(size)
@@ -65,7 +66,11 @@ class Executor:
             for batch in self.buckets
         }
         cuda.Context.synchronize()
-        self._graphs = {(batch, False): self._capture(batch, False) for batch in self.buckets}
+        self._graphs: dict[tuple[int, range, bool], Any] = {}
+        for index, batch in self._contexts:  # a first run compiles and allocates; capture cannot
+            self._enqueue(index, batch, timed=False)
+        for batch in self.buckets:
+            self.replay(batch)
         self._marks = [check(driver.cuEventCreate(0)) for _ in range(len(steps) + 1)]
         for engine in self._engines.values():
             engine.save_kernels()
@@ -77,11 +82,19 @@ class Executor:
     def bucket(self, images: int) -> int:
         return self.buckets[bisect_left(self.buckets, images)]
 
-    def replay(self, batch: int, timed: bool = False) -> None:
-        """Once the stream has finished a timed replay, `times` tells where the time went."""
-        if (batch, timed) not in self._graphs:
-            self._graphs[batch, timed] = self._capture(batch, timed)
-        check(driver.cuGraphLaunch(self._graphs[batch, timed], self.stream.handle))
+    def replay(self, batch: int) -> None:
+        self._launch(batch, range(len(self.program.steps)), timed=False)
+
+    def run_timed(self, batch: int) -> None:
+        """Once the stream has finished this, `times` tells where the time went."""
+        steps = self.program.steps
+        for is_plan, run in groupby(range(len(steps)), lambda i: isinstance(steps[i], PlanStep)):
+            indices = list(run)
+            if is_plan:  # inside a graph, TensorRT-RTX tells its profiler nothing
+                for index in indices:
+                    self._enqueue(index, batch, timed=True)
+            else:  # outside one, the events would time Python's launches
+                self._launch(batch, range(indices[0], indices[-1] + 1), timed=True)
 
     def times(self, batch: int) -> list[LayerTime]:
         totals: dict[tuple[tuple[str, ...], bool], float] = defaultdict(float)
@@ -129,11 +142,14 @@ class Executor:
         flag = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
         check(driver.cuEventRecordWithFlags(self._marks[index], self.stream.handle, flag))
 
-    def _capture(self, batch: int, timed: bool) -> Any:
-        steps, stream = range(len(self.program.steps)), self.stream.handle
-        if not timed:
-            for index in steps:  # a first run compiles and allocates, which capture forbids
-                self._enqueue(index, batch, timed)
+    def _launch(self, batch: int, steps: range, timed: bool) -> None:
+        key = batch, steps, timed
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(*key)
+        check(driver.cuGraphLaunch(self._graphs[key], self.stream.handle))
+
+    def _capture(self, batch: int, steps: range, timed: bool) -> Any:
+        stream = self.stream.handle
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         check(driver.cuStreamBeginCapture(stream, mode))
         try:
@@ -142,13 +158,12 @@ class Executor:
                     self._mark(index)
                 self._enqueue(index, batch, timed)
             if timed:
-                self._mark(len(steps))
+                self._mark(steps.stop)
         finally:
             captured = driver.cuStreamEndCapture(stream)
         graph = check(captured)
         executable = check(driver.cuGraphInstantiate(graph, 0))
         check(driver.cuGraphDestroy(graph))
-        check(driver.cuGraphUpload(executable, stream))
         return executable
 
     def _kernel_times(self, batch: int) -> Iterator[LayerTime]:

@@ -1,8 +1,16 @@
-"""Decodes batches of baseline JPEGs with nvJPEG, on the hardware decoder where the GPU has one."""
+"""nvJPEG's two decoders: the hardware one, which few GPUs have, and the one in CUDA kernels.
+
+Both write a job's RGB to its picture's address, and return the jobs that they refuse. The CUDA
+context must be current on the calling thread.
+"""
 
 import ctypes
-from ctypes import byref, c_int, c_uint, c_void_p
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_size_t, c_void_p
 from functools import cache
+from queue import Empty, SimpleQueue
+from typing import Any
 
 import numpy as np
 from cuda import pathfinder
@@ -11,64 +19,132 @@ from numpy.typing import NDArray
 from detectd.backends.base import Decoder
 from detectd.errors import BackendError
 
+Table = NDArray[np.void]
+
+# Two batches keep the hardware's engines busy. With more in flight, it loses a seventh of its rate.
+HARDWARE_BATCHES = 2
+# When the hardware is busy, files this long on average go to the CUDA decoder rather than wait.
+_OVERFLOW_BYTES = 96 << 10
+
 # From nvjpeg.h
-_BACKENDS = {Decoder.NVJPEG_HARDWARE: 3, Decoder.NVJPEG_CUDA: 2}
-_UPSAMPLING_WITH_INTERPOLATION = 1 << 5  # as libjpeg does
+_BACKEND_GPU_HYBRID, _BACKEND_HARDWARE = 2, 3
+_UPSAMPLING_WITH_INTERPOLATION = 1 << 5  # gives libjpeg's pixels
 _OUTPUT_RGBI = 5
 _CSS_444 = 0
 _IMAGE = np.dtype([("channel", np.uint64, 4), ("pitch", np.uint64, 4)])
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(
-        pathfinder.load_nvidia_dynamic_lib("nvjpeg").abs_path or "libnvjpeg.so.13"
-    )
-    library.nvjpegDecodeBatched.argtypes = [c_void_p] * 6
-    return library
+def _nvjpeg() -> ctypes.CDLL:
+    return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvjpeg").abs_path or "libnvjpeg.so.13")
 
 
-class JpegDecoder:
-    """For one thread at a time, on which the CUDA context must be current."""
+class Decoders:
+    """Lends a backend's lanes its decoders."""
 
-    def __init__(self, kind: Decoder, handle: c_void_p) -> None:
-        self.kind, self._handle, self._state = kind, handle, c_void_p()
-        self._batch = 0
-        if status := _library().nvjpegJpegStateCreate(handle, byref(self._state)):
-            raise BackendError(f"nvJPEG cannot create a decoder (status {status})")
-        if kind == Decoder.NVJPEG_HARDWARE:
-            # Any size turns on its memory pool, without which every batch allocates.
-            _library().nvjpegDecodeBatchedPreAllocate(
-                handle, self._state, 1, 1, 1, _CSS_444, _OUTPUT_RGBI
-            )
+    def __init__(self, lanes: int) -> None:
+        self._owned: list[tuple[str, c_void_p]] = []
+        flags = (None, None, _UPSAMPLING_WITH_INTERPOLATION)
+        try:
+            self.handle = self.create("CreateEx", "Destroy", _BACKEND_HARDWARE, *flags)
+            self.hardware = True
+        except BackendError:
+            self.handle = self.create("CreateEx", "Destroy", _BACKEND_GPU_HYBRID, *flags)
+            self.hardware = False
+        self._hardware: SimpleQueue[Any] = SimpleQueue()
+        self._cuda: SimpleQueue[Any] = SimpleQueue()
+        for _ in range(HARDWARE_BATCHES * self.hardware):
+            self._hardware.put(HardwareDecoder(self))
+        for _ in range(lanes):
+            self._cuda.put(CudaDecoder(self))
 
-    @classmethod
-    def open(cls, *kinds: Decoder) -> "JpegDecoder":
-        """The first of `kinds` that this GPU has."""
-        for kind in kinds:
-            handle, flags = c_void_p(), c_uint(_UPSAMPLING_WITH_INTERPOLATION)
-            status = _library().nvjpegCreateEx(_BACKENDS[kind], None, None, flags, byref(handle))
-            if not status:
-                return cls(kind, handle)
-        raise BackendError(f"nvJPEG cannot start on this GPU (status {status})")
+    @contextmanager
+    def lend(self, jobs: Table) -> Iterator["HardwareDecoder | CudaDecoder"]:
+        """The borrower waits for its stream before it gives the decoder back."""
+        patient = self.hardware and jobs["length"].sum() < _OVERFLOW_BYTES * len(jobs)
+        try:
+            shelf, decoder = self._hardware, self._hardware.get(block=patient)
+        except Empty:
+            shelf, decoder = self._cuda, self._cuda.get()
+        try:
+            yield decoder
+        finally:
+            shelf.put(decoder)
 
-    def decode(self, jobs: NDArray[np.void], pictures: NDArray[np.void], stream: int) -> bool:
-        """Enqueue each job's RGB for its picture's address. One bad file fails them all."""
-        library, count = _library(), len(jobs)
-        if count != self._batch:
-            self._batch = count
-            library.nvjpegDecodeBatchedInitialize(
-                self._handle, self._state, c_int(count), 1, _OUTPUT_RGBI
-            )
-        files, lengths = jobs["address"].copy(), jobs["length"].astype(np.uint64)
-        images = np.zeros(count, _IMAGE)
-        images["channel"][:, 0], images["pitch"][:, 0] = pictures["pixels"], pictures["pitch"]
-        tables = (table.ctypes.data for table in (files, lengths, images))
-        if library.nvjpegDecodeBatched(self._handle, self._state, *tables, stream):
-            self._batch = 0  # a failure leaves the state to be initialised again
-            return False
-        return True
+    def create(self, constructor: str, destructor: str, *arguments: Any) -> c_void_p:
+        """An nvJPEG object that lives until `close`."""
+        made = c_void_p()
+        if status := getattr(_nvjpeg(), f"nvjpeg{constructor}")(*arguments, byref(made)):
+            raise BackendError(f"nvjpeg{constructor} failed with status {status}")
+        self._owned.append((destructor, made))
+        return made
 
     def close(self) -> None:
-        _library().nvjpegJpegStateDestroy(self._state)
-        _library().nvjpegDestroy(self._handle)
+        while self._owned:
+            destructor, made = self._owned.pop()
+            getattr(_nvjpeg(), f"nvjpeg{destructor}")(made)
+
+
+class HardwareDecoder:
+    kind = Decoder.NVJPEG_HARDWARE
+
+    def __init__(self, owner: Decoders) -> None:
+        state = owner.create("JpegStateCreate", "JpegStateDestroy", owner.handle)
+        self._state, self._batch = (owner.handle, state), 0
+        # Any size turns on its memory pool, without which every batch allocates.
+        _nvjpeg().nvjpegDecodeBatchedPreAllocate(*self._state, 1, 1, 1, _CSS_444, _OUTPUT_RGBI)
+
+    def decode(self, jobs: Table, pictures: Table, stream: Any) -> list[int]:
+        if len(jobs) != self._batch:
+            self._batch = len(jobs)
+            _nvjpeg().nvjpegDecodeBatchedInitialize(*self._state, len(jobs), 1, _OUTPUT_RGBI)
+        tables = jobs["address"].copy(), jobs["length"].astype(np.uint64), _images(pictures)
+        pointers = (c_void_p(table.ctypes.data) for table in tables)
+        if not _nvjpeg().nvjpegDecodeBatched(*self._state, *pointers, c_void_p(stream.handle)):
+            return []
+        self._batch = 0  # a failure leaves the state to be initialised again
+        if len(jobs) == 1:
+            return [0]
+        # One bad file fails its whole batch: halve it until those at fault stand alone.
+        half = len(jobs) // 2
+        refused = self.decode(jobs[:half], pictures[:half], stream)
+        stream.synchronize()
+        return refused + [half + i for i in self.decode(jobs[half:], pictures[half:], stream)]
+
+
+class CudaDecoder:
+    """A file at a time: with fewer than some fifty, the batched call reads them on the CPU."""
+
+    kind = Decoder.NVJPEG_CUDA
+
+    def __init__(self, owner: Decoders) -> None:
+        handle = self._handle = owner.handle
+        host = owner.create("BufferPinnedCreate", "BufferPinnedDestroy", handle, None)
+        device = owner.create("BufferDeviceCreate", "BufferDeviceDestroy", handle, None)
+        decoder = owner.create("DecoderCreate", "DecoderDestroy", handle, _BACKEND_GPU_HYBRID)
+        state = owner.create("DecoderStateCreate", "JpegStateDestroy", handle, decoder)
+        self._file = owner.create("JpegStreamCreate", "JpegStreamDestroy", handle)
+        self._options = owner.create("DecodeParamsCreate", "DecodeParamsDestroy", handle)
+        self._state = handle, decoder, state, self._file
+        _nvjpeg().nvjpegStateAttachPinnedBuffer(state, host)
+        _nvjpeg().nvjpegStateAttachDeviceBuffer(state, device)
+        _nvjpeg().nvjpegDecodeParamsSetOutputFormat(self._options, _OUTPUT_RGBI)
+
+    def decode(self, jobs: Table, pictures: Table, stream: Any) -> list[int]:
+        images, refused = _images(pictures), []
+        for index, (address, length, *_) in enumerate(jobs.tolist()):
+            image = c_void_p(images.ctypes.data + index * _IMAGE.itemsize)
+            if _nvjpeg().nvjpegJpegStreamParse(
+                self._handle, c_void_p(address), c_size_t(length), 0, 0, self._file
+            ) or _nvjpeg().nvjpegDecodeJpeg(
+                *self._state, image, self._options, c_void_p(stream.handle)
+            ):
+                refused.append(index)
+            stream.synchronize()  # the next file takes the same buffers
+        return refused
+
+
+def _images(pictures: Table) -> Table:
+    images = np.zeros(len(pictures), _IMAGE)
+    images["channel"][:, 0], images["pitch"][:, 0] = pictures["pixels"], pictures["pitch"]
+    return images

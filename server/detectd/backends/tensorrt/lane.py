@@ -5,6 +5,7 @@ one after another. So the network's tensors, contexts and graphs exist only once
 """
 
 import threading
+import time
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,9 +16,11 @@ from numpy.typing import NDArray
 
 from detectd.backends.base import UNDECODED, Decoder, Outcome
 from detectd.backends.tensorrt import preprocess
-from detectd.backends.tensorrt.device import Gpu
+from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.execute import Executor
-from detectd.backends.tensorrt.jpeg import JpegDecoder
+from detectd.backends.tensorrt.jpeg import Decoders
+from detectd.backends.tensorrt.scan_check import ScanCheck
+from detectd.errors import BackendError
 from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
 from detectd_plugins.cuda import Kernel, check
 
@@ -31,8 +34,8 @@ _SPIN_UP_TO = 2
 class Network:
     """What a backend's lanes share."""
 
-    def __init__(self, gpu: Gpu, executor: Executor) -> None:
-        self.gpu, self.executor = gpu, executor
+    def __init__(self, gpu: Gpu, executor: Executor, decoders: Decoders) -> None:
+        self.gpu, self.executor, self.decoders = gpu, executor, decoders
         program = executor.program
         self.preprocess = Kernel(preprocess.SOURCE, "preprocess", **preprocess.macros(program))
         self.enqueuing = threading.Lock()
@@ -46,8 +49,8 @@ class TensorRTLane:
         executor = self._executor = network.executor
         spec = self._spec = executor.program.info.input
         most = executor.max_batch
-        self._stream = cuda.Stream(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._decoder = JpegDecoder.open(Decoder.NVJPEG_HARDWARE, Decoder.NVJPEG_CUDA)
+        self._stream = new_stream()
+        self._scan_check = ScanCheck(most)
         self._room = 3 * (JPEG_PIXELS + most * spec.width * spec.height) + most * _ALIGNMENT
         self._pixels = cuda.mem_alloc(self._room)
         self._pictures = cuda.pagelocked_zeros(most, preprocess.PICTURE)
@@ -57,26 +60,21 @@ class TensorRTLane:
         untimed = cuda.event_flags.DISABLE_TIMING
         self._spun = cuda.Event(untimed)
         self._slept = cuda.Event(untimed | cuda.event_flags.BLOCKING_SYNC)
-        self._marks = [cuda.Event() for _ in range(4)]  # around decoding and preprocessing
+        self._marks = cuda.Event(), cuda.Event()  # around preprocessing
 
     def run(self, jobs: NDArray[np.void], profile: bool = False) -> Outcome:
-        count, batch = len(jobs), self._executor.bucket(len(jobs))
-        with self._network.gpu.current(), self._network.profiling if profile else nullcontext():
+        network, count = self._network, len(jobs)
+        batch = self._executor.bucket(count)
+        with network.gpu.current(), network.profiling if profile else nullcontext():
+            started = time.perf_counter()
             pictures = self._describe(jobs)
-            self._mark(0, self._stream, profile)
-            refused = self._decode(jobs, pictures)
-            self._mark(1, self._stream, profile)
-            # Waiting here, not on the GPU, lets a batch that decodes sooner go first.
-            self._wait(self._stream, count)
-            with self._network.enqueuing:
+            decoders, refused = self._decode(jobs, pictures)
+            outcome = Outcome(self._rows[:count], self._counts[:count], decoders, ran=network.ran)
+            outcome.stages["decode"] = time.perf_counter() - started
+            with network.enqueuing:
                 self._infer(count, batch, profile)
                 done = self._finish_line(self._executor.stream, count)
             done.synchronize()
-
-            decoders = jobs["jpeg"] * np.uint8(self._decoder.kind)
-            outcome = Outcome(
-                self._rows[:count], self._counts[:count], decoders, ran=self._network.ran
-            )
             if profile:
                 self._add_times(outcome, batch)
         self._spec.unplace(outcome.rows[:, : outcome.counts.max()], pictures["placed"])
@@ -84,7 +82,6 @@ class TensorRTLane:
         return outcome
 
     def close(self) -> None:
-        self._decoder.close()
         self._pixels.free()
 
     def _describe(self, jobs: NDArray[np.void]) -> NDArray[np.void]:
@@ -100,49 +97,43 @@ class TensorRTLane:
 
         lengths = -(-3 * width.astype(np.int64) * height // _ALIGNMENT) * _ALIGNMENT
         ends = lengths.cumsum()
-        self._used = int(ends[-1])
-        if self._used > self._room:
-            self._pixels.free()
-            self._room, self._pixels = self._used, cuda.mem_alloc(self._used)
+        if ends[-1] > self._room:
+            raise BackendError(f"a batch of {ends[-1]} bytes of pixels is more than a lane holds")
         pictures["pixels"] = int(self._pixels) + ends - lengths
         cuda.memcpy_htod_async(self._device_pictures, pictures, self._stream)
         return pictures
 
-    def _decode(self, jobs: NDArray[np.void], pictures: NDArray[np.void]) -> list[int]:
-        """Enqueue every picture's pixels, and return the JPEGs that nvJPEG refuses."""
-        stream, encoded = self._stream.handle, jobs["jpeg"]
-        refused = []
-        if encoded.any():
-            # nvJPEG reports success on a file whose data stops early, and leaves the rest of the
-            # picture as it was: another request's pixels.
-            cuda.memset_d8_async(self._pixels, 0, self._used, self._stream)
-            refused = self._decode_jpegs(jobs, pictures, np.flatnonzero(encoded))
-        if not encoded.all():
-            copies = zip(
-                pictures["pixels"][~encoded].tolist(), jobs[~encoded].tolist(), strict=True
-            )
-            for target, (source, length, *_) in copies:
-                check(driver.cuMemcpyHtoDAsync(target, source, length, stream))
-        return refused
+    def _decode(
+        self, jobs: NDArray[np.void], pictures: NDArray[np.void]
+    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+        """Put every picture's pixels on the GPU. Returns each job's decoder, and who failed.
 
-    def _decode_jpegs(
-        self, jobs: NDArray[np.void], pictures: NDArray[np.void], chosen: NDArray[np.intp]
-    ) -> list[int]:
-        """Halve a batch that fails, until the files at fault stand alone."""
-        if self._decoder.decode(jobs[chosen], pictures[chosen], self._stream.handle):
-            return []
-        if len(chosen) == 1:
-            return chosen.tolist()
-        refused = []
-        for half in np.array_split(chosen, 2):
-            self._stream.synchronize()  # before the decoder reuses its buffers
-            refused += self._decode_jpegs(jobs, pictures, half)
-        return refused
+        It waits for them, so that a batch which is ready sooner enters the network first.
+        """
+        encoded = jobs["jpeg"]
+        refused, chosen = encoded.copy(), np.flatnonzero(encoded)
+        if len(chosen) < len(jobs):
+            targets = pictures["pixels"][~encoded].tolist()
+            for target, (source, length, *_) in zip(targets, jobs[~encoded].tolist(), strict=True):
+                check(driver.cuMemcpyHtoDAsync(target, source, length, self._stream.handle))
+        if not len(chosen):
+            self._stream.synchronize()
+            return np.full(len(jobs), Decoder.CPU, np.uint8), refused
+
+        jpegs = jobs[chosen]
+        self._scan_check.start(jpegs)
+        with self._network.decoders.lend(jpegs) as decoder:
+            failed = decoder.decode(jpegs, pictures[chosen], self._stream)
+            self._finish_line(self._stream, len(jobs)).synchronize()
+        refused[chosen] = ~self._scan_check.whole(len(chosen))
+        refused[chosen[failed]] = True
+        return encoded * np.uint8(decoder.kind), refused
 
     def _infer(self, count: int, batch: int, profile: bool) -> None:
         executor = self._executor
         stream, at = executor.stream, executor.addresses
-        self._mark(2, stream, profile)
+        if profile:
+            self._marks[0].record(stream)
         self._network.preprocess(
             (-(-self._spec.width * self._spec.height // preprocess.THREADS), batch),
             preprocess.THREADS,
@@ -150,29 +141,24 @@ class TensorRTLane:
             *(int(self._device_pictures), count),
             *(at[IMAGE], at[THRESHOLD], at.get(EXTENT, 0)),
         )
-        self._mark(3, stream, profile)
-        executor.replay(batch, timed=profile)
+        if profile:
+            self._marks[1].record(stream)
+            executor.run_timed(batch)
+        else:
+            executor.replay(batch)
         cuda.memcpy_dtoh_async(self._rows[:count], at[DETECTIONS], stream)
         cuda.memcpy_dtoh_async(self._counts[:count], at[COUNT], stream)
 
     def _finish_line(self, stream: Any, count: int) -> Any:
         return (self._spun if count <= _SPIN_UP_TO else self._slept).record(stream)
 
-    def _wait(self, stream: Any, count: int) -> None:
-        self._finish_line(stream, count).synchronize()
-
-    def _mark(self, index: int, stream: Any, profile: bool) -> None:
-        if profile:
-            self._marks[index].record(stream)
-
     def _add_times(self, outcome: Outcome, batch: int) -> None:
         outcome.layers = self._executor.times(batch)
-        program, marks = self._executor.program, self._marks
+        program = self._executor.program
         head, _ = program.layers[program.head.name]
-        nms = sum(time.seconds for time in outcome.layers if time.layers == head)
-        outcome.stages = {
-            "decode": marks[1].time_since(marks[0]) / 1000,
-            "preprocess": marks[3].time_since(marks[2]) / 1000,
-            "network": sum(time.seconds for time in outcome.layers) - nms,
+        nms = sum(row.seconds for row in outcome.layers if row.layers == head)
+        outcome.stages |= {
+            "preprocess": self._marks[1].time_since(self._marks[0]) / 1000,
+            "network": sum(row.seconds for row in outcome.layers) - nms,
             "nms": nms,
         }

@@ -1,6 +1,7 @@
 """The Python side of preprocess.cu, which orients, resizes and normalises a batch."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ PICTURE = np.dtype(  # struct Picture in preprocess.cu
 )
 
 
-def macros(program: Program) -> dict[str, object]:
+def macros(program: Program) -> dict[str, Any]:
     spec = program.info.input
     return {
         "ELEMENT": C_TYPES[program.tensors[IMAGE].dtype],

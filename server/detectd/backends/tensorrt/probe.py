@@ -27,7 +27,7 @@ def check(executor: Executor, lane: Lane) -> None:
         outcome = lane.run(np.array([job] * count, JOB))
         for name, expected in program.probe.expected.items():
             found = executor.read(name).astype(np.float32).reshape(expected.shape)
-            error = np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-6)
+            error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-6)
             if not error <= _TOLERANCE:  # NaN too
                 advice = "try --precision fp32" if program.precision == "fp16" else "rebuild it"
                 raise ModelError(

@@ -12,7 +12,7 @@ from onnx import NodeProto
 from detectd.backends.tensorrt.passes.draft import TO_CHANNELS_FIRST, Draft, attributes, weights
 from detectd.backends.tensorrt.passes.heads import is_head
 from detectd.models.model import IMAGE
-from detectd_plugins import Normalize, Plugin
+from detectd_plugins import Plugin
 from detectd_plugins.fused import FusedConvolution, FusedPooling
 from detectd_plugins.nodes import from_node
 
@@ -73,16 +73,16 @@ class _Trunk:
     def normalize(self, node: NodeProto) -> None:
         plugin, sources = from_node(node), self.parts[node.input[0]]
         if len(sources) == 1:
-            self._replace([[node]], Normalize(**dict(plugin) | {"channels_last": True}), sources)
+            self._replace([[node]], plugin.model_copy(update={"channels_last": True}), sources)
 
-    def dense(self, node: NodeProto) -> dict[str, int] | None:
+    def dense(self, node: NodeProto) -> dict[str, Any] | None:
         """The geometry of an ungrouped convolution that our kernel can do."""
         found = weights(self.draft, node)
         if not found or attributes(node).get("group", 1) != 1 or len(found[0]) % 8:
             return None
         return _geometry(node, found[0].shape[2:])
 
-    def _dense(self, node: NodeProto, geometry: dict[str, int]) -> None:
+    def _dense(self, node: NodeProto, geometry: dict[str, Any]) -> None:
         chain, fields, residual = self._tail(node)
         chains = [chain]
         # Convolutions of one input that end alike become one, which reads it once.
@@ -171,7 +171,7 @@ _RULES = {
 }
 
 
-def _geometry(node: NodeProto, window: Any) -> dict[str, int] | None:
+def _geometry(node: NodeProto, window: Any) -> dict[str, Any] | None:
     """Where it is the same along both axes. Pooling may have more padding at the end."""
     given = attributes(node)
     pads = given.get("pads", [0])[: None if node.op_type == "Conv" else 2]
