@@ -78,7 +78,7 @@ def _load(context: int, source: Path, **defines: object) -> Any:
 class Kernel:
     """One `extern "C"` kernel of a .cu file, loaded into the current context."""
 
-    def __init__(self, source: Path, name: str, shared: int = 0, **defines: object) -> None:
+    def __init__(self, source: Path, name: str, shared: int = 0, **defines: Any) -> None:
         module = _load(int(check(driver.cuCtxGetCurrent())), source, **defines)
         self.function = check(driver.cuModuleGetFunction(module, name.encode()))
         self.shared = shared  # bytes of dynamic shared memory
@@ -87,16 +87,36 @@ class Kernel:
             check(driver.cuFuncSetAttribute(self.function, limit, shared))
 
     def __call__(
-        self, grid: Sequence[int], threads: int, stream: int, *arguments: int | float
+        self,
+        grid: Sequence[int],
+        threads: int,
+        stream: int,
+        *arguments: int | float,
+        early: bool = False,
     ) -> None:
-        """An int is passed in 8 bytes, which suits a pointer, a long long or an int parameter."""
+        """An int is passed in 8 bytes, which suits a pointer, a long long or an int parameter.
+
+        An `early` kernel may start before the last one ends, and must wait for it by itself.
+        """
         values = [
             ctypes.c_float(a) if isinstance(a, float) else ctypes.c_int64(a) for a in arguments
         ]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        x, y, z = (*grid, 1, 1)[:3]
-        launch = (x, y, z, threads, 1, 1, self.shared, stream, ctypes.addressof(pointers), 0)
-        check(driver.cuLaunchKernel(self.function, *launch))
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.hStream = self.shared, driver.CUstream(stream)
+        if early:
+            config.attrs, config.numAttrs = [_early_launch()], 1
+        check(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
+
+
+@cache
+def _early_launch() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 def upload(array: NDArray[Any]) -> Any:

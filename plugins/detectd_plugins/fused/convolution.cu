@@ -2,7 +2,7 @@
 // concatenation or a depthwise convolution before; a residual, an activation and a split after.
 //
 // A block computes PIXELS output positions. It fills a tile of shared memory with their inputs, a
-// SLAB of channels at a time, as [chunk of 8 channels][slot]. Each of its GROUPS warpgroups then
+// SLAB of channels at a time, in rows of ROW chunks, one to a slot. Each of its GROUPS warpgroups then
 // multiplies the tile by 64 filters, which stream from L2 straight into registers, and does so
 // PASSES times. The tile is filled in one of three ways:
 //
@@ -46,6 +46,11 @@ struct Column {
     __device__ __half* at(int pixel) const { return start + (long long)pixel * stride; }
 };
 
+// Where a chunk of a slot's channels lies in the tile.
+__device__ int place(int slot, unsigned chunk) {
+    return swizzle<ROW>((chunk / ROW * SLOTS + slot) * ROW + chunk % ROW);
+}
+
 __device__ void map_positions(Shared& shared, int first, int batch) {
     // A depthwise thread reads the windows of RUN neighbours at once.
     constexpr int COLUMNS = DEPTHWISE ? (RUN - 1) * STRIDE + WINDOW : GATHERED;
@@ -86,12 +91,12 @@ __device__ void copy_slab(Shared& shared, int slab, Inputs input) {
         const int row = tap / GATHERED, column = tap % GATHERED;
         const int shift = (row * WIDTH + column) * DILATION;
         const Column source = input(depth % CHANNELS);
-        __half* target = reinterpret_cast<__half*>(stage + within / 8 * SLOTS) + within % 8;
 #pragma unroll 4
         for (int slot = threadIdx.x / LANES; slot < FILLED; slot += THREADS / LANES) {
             const Window window = shared.windows[slot];
             const bool present = row < GATHERED && window.has(row, column);
-            copy_async<2 * UNIT>(target + 8 * slot, source.at(present ? window.pixel + shift : 0), present);
+            __half* target = reinterpret_cast<__half*>(stage + place(slot, within / 8)) + within % 8;
+            copy_async<2 * UNIT>(target, source.at(present ? window.pixel + shift : 0), present);
         }
     }
 }
@@ -129,7 +134,7 @@ __device__ void convolve_depthwise(Shared& shared, const __half* input, const __
 #pragma unroll
             for (int out = 0; out < RUN; ++out) {
                 activate(sums[out], DEPTHWISE_ACTIVATION);
-                shared.tile[chunk * SLOTS + slot + out] = sums[out];
+                shared.tile[place(slot + out, chunk)] = sums[out];
             }
         }
     }
@@ -170,15 +175,15 @@ __device__ void store(Shared& shared, const float* sums, int first_filter, int& 
 }
 
 // INPUTS and OUTPUTS are lists of TENSOR(name, first channel, channels).
-#define TENSOR(name, first, channels) __half* __restrict__ name,
+#define TENSOR(name, first, channels) __half* name,
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-convolution(INPUTS OUTPUTS const __half* __restrict__ residual, const uint4* __restrict__ weights,
+convolution(INPUTS OUTPUTS const __half* residual, const uint4* __restrict__ weights,
             const float* __restrict__ biases, const __half* __restrict__ depthwise, int batch) {
 #undef TENSOR
 #define TENSOR(name, first, channels) if (first == 0 || channel >= first) column = {name + (channel - first), channels};
     const auto input = [=](int channel) { Column column; INPUTS return column; };
     const auto output = [=](int channel) { Column column; OUTPUTS return column; };
-    extern __shared__ __align__(128) unsigned char memory[];
+    extern __shared__ __align__(1024) unsigned char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
 
     // `weights` is [64 filters][slab][shift][step][thread]: the order in which it is used.
@@ -192,13 +197,15 @@ convolution(INPUTS OUTPUTS const __half* __restrict__ residual, const uint4* __r
     };
 
     map_positions(shared, blockIdx.x / FILTER_BLOCKS * PIXELS, batch);
+    if (!DEPTHWISE) fetch_weights();
+    await_inputs();
     if (DEPTHWISE) {
         convolve_depthwise(shared, input(0).start, depthwise);
+        fetch_weights();  // only now are there registers for them
     } else {
 #pragma unroll 1
         for (int slab = 0; slab < STAGES - !RESIDENT; ++slab) copy_slab(shared, slab, input), commit_copies();
     }
-    fetch_weights();
     if (RESIDENT) publish_copies<0>();
 
     int pieces_stored = 0;
@@ -216,18 +223,18 @@ convolution(INPUTS OUTPUTS const __half* __restrict__ residual, const uint4* __r
                 if (slab + STAGES - 1 < SLABS) copy_slab(shared, slab + STAGES - 1, input);
                 commit_copies();
             }
-            const auto stage = describe(shared.tile + slab % STAGES * STAGE, SLOTS);
+            const auto stage = describe<ROW>(shared.tile + slab % STAGES * STAGE);
 #pragma unroll
             for (int shift = 0; shift < SHIFTS; ++shift) {
                 uint4 current[STEPS];
 #pragma unroll
                 for (int step = 0; step < STEPS; ++step) current[step] = next[step];
                 fetch_weights();
-                const auto pixels = stage + shift / WINDOW * PITCH + shift % WINDOW;
+                const auto pixels = stage + (shift / WINDOW * PITCH + shift % WINDOW) * ROW;
                 begin_multiplies(sums);
 #pragma unroll
                 for (int step = 0; step < STEPS; ++step)
-                    multiply_async<PIXELS>(sums, current[step], pixels + 2 * step * SLOTS);
+                    multiply_async<PIXELS>(sums, current[step], pixels + 2 * step / ROW * SLOTS * ROW + 2 * step % ROW);
                 finish_multiplies(sums);
             }
         }

@@ -57,7 +57,7 @@ class FusedConvolution(Plugin):
         x = np.concatenate(inputs[: len(inputs) - self.residual], axis=-1).astype(np.float32)
         padded = np.pad(x, [(0, 0), (self.pad,) * 2, (self.pad,) * 2, (0, 0)])
         reach = (self.window - 1) * self.dilation + 1
-        windows = sliding_window_view(padded, (reach, reach), axis=(1, 2))
+        windows = sliding_window_view(padded, (reach, reach), axis=(1, 2))  # type: ignore[call-overload]
         x = windows[:, :: self.stride, :: self.stride, :, :: self.dilation, :: self.dilation]
         if self.depthwise_weights is not None:
             x = np.einsum("nyxcij,cij->nyxc", x, self.depthwise_weights.reshape(x.shape[3:]))
@@ -93,7 +93,7 @@ class FusedConvolution(Plugin):
 
         def launch(reads: Sequence[int], writes: Sequence[int], _: int, stream: int) -> None:
             tensors = (*reads[:parts], *writes, reads[-1])
-            kernel(grid, threads, stream, *tensors, *map(int, constants), batch)
+            kernel(grid, threads, stream, *tensors, *map(int, constants), batch, early=True)
 
         return Launcher(launch)
 

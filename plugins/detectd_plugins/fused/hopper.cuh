@@ -19,8 +19,9 @@ __device__ inline uint4 prefetch(const uint4* source) {
     return v;
 }
 
+// Not __ldg: the compiler could move that above await_inputs.
 __device__ inline Chunk load(const __half* source, bool present = true) {
-    const uint4 v = present ? __ldg(reinterpret_cast<const uint4*>(source)) : uint4{};
+    const uint4 v = present ? *reinterpret_cast<const uint4*>(source) : uint4{};
     return reinterpret_cast<const Chunk&>(v);
 }
 
@@ -59,10 +60,21 @@ __device__ inline void store_transposed(void* row, const float* sums) {
                     "r"(packed[3]) : "memory");
 }
 
-// Describes an unswizzled operand whose pixels are consecutive chunks, and whose next eight
-// channels lie `slots` chunks on. Adding n to it moves it n chunks.
-__device__ inline unsigned long long describe(const Chunk* first, int slots) {
-    return shared_address(first) / sizeof(Chunk) | slots << 16 | 8ull << 32;
+// A tile's rows hold ROW chunks, swizzled by their address so that columns miss bank conflicts.
+template <int ROW>
+__device__ inline int swizzle(int chunk) { return chunk ^ chunk / 8 % ROW; }
+
+// Describes such a tile to the tensor cores, a pixel to a row. Adding n moves it n chunks.
+template <int ROW>
+__device__ inline unsigned long long describe(const Chunk* first) {
+    constexpr unsigned long long MODE = ROW == 8 ? 1 : ROW == 4 ? 2 : 3, EIGHT_ROWS = 8 * ROW;
+    return shared_address(first) / sizeof(Chunk) | 1 << 16 | EIGHT_ROWS << 32 | MODE << 62;
+}
+
+// A kernel that is launched `early` starts while the one before it drains. It lets the next do the
+// same, and must not touch a tensor before this call.
+__device__ inline void await_inputs() {
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
 
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])

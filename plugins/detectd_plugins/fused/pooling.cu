@@ -3,7 +3,7 @@
 
 constexpr int CHUNKS = CHANNELS / 8;
 
-extern "C" __global__ void pooling(const __half* __restrict__ input, Chunk* output, int count) {
+extern "C" __global__ void pooling(const __half* input, Chunk* output, int count) {
     const unsigned index = blockIdx.x * blockDim.x + threadIdx.x, pixel = index / CHUNKS;
     if (index >= count) return;
     const int top = pixel / OUT_WIDTH % OUT_HEIGHT * STRIDE - PAD, left = pixel % OUT_WIDTH * STRIDE - PAD;

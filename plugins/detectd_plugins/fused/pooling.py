@@ -33,7 +33,7 @@ class FusedPooling(Plugin):
     def reference(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
         (x,), around = inputs, (self.pad, self.window)
         padded = np.pad(x.astype(np.float32), [(0, 0), around, around, (0, 0)], "edge")
-        windows = sliding_window_view(padded, (self.window,) * 2, axis=(1, 2))
+        windows = sliding_window_view(padded, (self.window,) * 2, axis=(1, 2))  # type: ignore[call-overload]
         windows = windows[:, :: self.stride, :: self.stride][:, : self.out_height, : self.out_width]
         return [(windows.mean if self.average else windows.max)(axis=(4, 5)).astype(x.dtype)]
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from detectd_plugins.launch import ceil_div
@@ -10,6 +11,8 @@ MULTIPROCESSORS = 132
 SHARED_BYTES = 227 * 1024
 REGISTERS = 64 * 1024
 TILE_FILTERS = 64  # of one tensor-core instruction
+PIXELS = (32, 64, 96, 128, 192, 256)
+_ENOUGH_BLOCKS = 96
 
 
 class Layer(NamedTuple):
@@ -82,13 +85,17 @@ class Tiling:
         """The threads that share a slot as they fill the tile."""
         if self.layer.depthwise:
             return math.gcd(self.slabs * self.slab // 8, 32)
-        return 1 if self.layer.channels == 4 else math.gcd(self.slab // 8, 8)
+        return 1 if self.layer.channels == 4 else self.row
+
+    @property
+    def row(self) -> int:
+        """The chunks of eight channels in a row of the tile."""
+        return math.gcd(self.slab // 8, 8)
 
     @property
     def slots(self) -> int:
-        """Padded so that eight threads' chunks fall in different banks."""
-        skew = 1 if self.layer.depthwise else 8 // self.lanes
-        return self.filled + (skew - self.filled) % 8
+        """Whole periods of the swizzle."""
+        return ceil_div(self.filled, 8) * 8
 
     @property
     def shared_bytes(self) -> int:
@@ -112,7 +119,10 @@ class Tiling:
         own = ("pixels", "groups", "passes", "slab", "slabs", "stages", "filled", "lanes", "slots")
         values = {
             **layer._asdict(),
-            **{name: getattr(self, name) for name in (*own, "filter_blocks", "blocks_per_sm")},
+            **{
+                name: getattr(self, name)
+                for name in (*own, "row", "filter_blocks", "blocks_per_sm")
+            },
             **dict(zip(("strips", "strip", "pitch", "rows"), layer.strips(), strict=True)),
             "out_height": layer.out(layer.height),
             "out_width": layer.out(layer.width),
@@ -130,7 +140,7 @@ def candidates(layer: Layer) -> list[Tiling]:
     found = []
     for slab in slabs:
         count = ceil_div(depth, slab)
-        for pixels in (32, 64, 96, 128, 192, 256):
+        for pixels in PIXELS:
             for groups in (g for g in (1, 2, 4) if g <= tiles):
                 whole = Tiling(layer, pixels, groups, 1, slab, count)
                 if layer.depthwise or count <= 4:
@@ -140,5 +150,45 @@ def candidates(layer: Layer) -> list[Tiling]:
     return [tiling for tiling in dict.fromkeys(found) if tiling.blocks_per_sm]
 
 
+@cache
 def choose(layer: Layer, batch: int) -> Tiling:
-    return min(candidates(layer), key=lambda t: abs(t.pixels - 64) + t.groups + t.passes)
+    """The tiling that is quickest on a full GPU, in smaller blocks until the batch fills it."""
+    tiling = _preferred(layer)
+    while not tiling.blocks_per_sm or tiling.blocks(batch) < _ENOUGH_BLOCKS:
+        if tiling.passes > 1 and tiling.blocks_per_sm:
+            tiling = replace(tiling, passes=ceil_div(tiling.passes, 2))
+        elif tiling.pixels > PIXELS[0]:
+            tiling = replace(tiling, pixels=PIXELS[PIXELS.index(tiling.pixels) - 1])
+        else:
+            tiling = replace(tiling, groups=min(tiling.groups, 2))
+            break
+    # A block that has its multiprocessor to itself waits on memory once a slab: take long ones.
+    if tiling.blocks(batch) < 2 * MULTIPROCESSORS and tiling.slab == 64 and not layer.halo:
+        slabs = ceil_div(layer.depth, 128)
+        stages = slabs if tiling.stages == tiling.slabs else min(slabs, tiling.stages)
+        longer = replace(tiling, slab=128, stages=stages)
+        if slabs > 1 and longer.blocks_per_sm and tiling.groups * tiling.pixels <= 256:
+            return longer
+    return tiling
+
+
+def _preferred(layer: Layer) -> Tiling:
+    """From timing all the candidates on an H100, over MobileNet's, Pelee's and VGG's layers."""
+    tiles = ceil_div(layer.filters, TILE_FILTERS)
+    slab = min(64, ceil_div(layer.depth, 16) * 16)
+    slabs = ceil_div(layer.depth, slab)
+
+    def resident(pixels: int, groups: int) -> Tiling:
+        return Tiling(layer, pixels, groups, ceil_div(tiles, groups), slab, slabs)
+
+    if layer.depthwise:
+        return resident(
+            64 if layer.filters > 512 else 96, 1 if tiles <= 2 else 2 if tiles < 8 else 4
+        )
+    if slabs == 1:
+        return resident(192 if layer.halo or layer.depth < 64 else 64, 1)
+    if layer.halo:
+        return Tiling(layer, 128, min(tiles, 2), 1, slab, 2)
+    if tiles >= 4 and slabs <= 8:
+        return resident(96, 2)
+    return Tiling(layer, 128 if tiles >= 8 else 64, min(tiles, 2), 1, slab, min(slabs, 3))
