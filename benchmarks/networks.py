@@ -200,8 +200,11 @@ def _shape_head(weight, bias, kind, from_last):
         if from_last == 1:
             bias[2:4] = -3  # small enough that neighbours do not suppress each other
         return
-    weights, biases = weight.reshape(-1, CLASSES, weight[0].size), bias.reshape(-1, CLASSES)
-    weights[:, 0], biases[:, 0] = 15 / weight[0].size, 5
+    weights, biases = weight.reshape(-1, CLASSES, *weight.shape[1:]), bias.reshape(-1, CLASSES)
+    # The mean of a few features. TensorRT-RTX's FP16 sums lose a fifth of thousands of equal terms.
+    centre, few = weight.shape[-1] // 2, min(weight.shape[1], 256)
+    weights[:, 0], biases[:, 0] = 0, 5
+    weights[:, 0, :few, centre, centre] = 15 / few
     for prior in range({0: len(biases), 1: 1}.get(from_last, 0)):
         favourite = 1 + 3 * prior + from_last
         weights[prior, favourite] = weights[prior, 0] + weights[prior, favourite] * 0.8
