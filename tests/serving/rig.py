@@ -37,7 +37,7 @@ def batches(folder):
 
 class Rigged:
     jpeg_pixels = JPEG_PIXELS
-    max_batch = 8
+    name, max_batch, profile_interval = "rigged", 8, 0
 
     def __init__(self, backend):
         self._backend, self._folder = backend, Path(os.environ["RIG"])

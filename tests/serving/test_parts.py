@@ -36,7 +36,7 @@ class Echo:
 
     info = SimpleNamespace(name="echo")
     name = description = "echo"
-    max_batch, max_rows, jpeg_pixels = 64, ROWS, 0
+    max_batch, max_rows, jpeg_pixels, profile_interval = 64, ROWS, 0, 0
 
     def __init__(self):
         self.lanes = [self] * 4
@@ -59,6 +59,7 @@ async def ask(dispatcher, route, width):
 
 def test_busy_lanes_wait_for_larger_batches_and_each_seat_gets_its_own_rows(monkeypatch):
     monkeypatch.setattr(policy, "HOLD_SECONDS", np.inf)
+    monkeypatch.setattr(policy, "FILL", (0, 1 / 8, 1 / 2))
 
     async def scenario():
         backend, arena, (reader, writer) = Echo(), Arena(2), os.pipe()
@@ -80,8 +81,8 @@ def test_busy_lanes_wait_for_larger_batches_and_each_seat_gets_its_own_rows(monk
         for seat, widths, batch in [
             (seats[0], [ROWS], 1),  # nothing is running, so it goes alone
             (seats[1], range(1, 4), None),
-            (seats[0], range(4, 12), 8),
-            (seats[1], range(12, 20), None),
+            (seats[0], range(4, 9), 8),
+            (seats[1], range(9, 20), None),
         ]:
             tasks |= {w: asyncio.create_task(ask(seat, seat.routes["echo"][0], w)) for w in widths}
             await asyncio.sleep(0.01)

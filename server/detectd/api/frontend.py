@@ -11,7 +11,6 @@ from contextlib import suppress
 from email.utils import formatdate
 from typing import cast
 
-import cv2
 import uvicorn
 import uvloop
 from PIL import Image
@@ -125,7 +124,6 @@ class FrontEnd:
 
 def main() -> None:
     channel, setup, fds = control.join_supervisor()
-    cv2.setNumThreads(0)  # images are decoded side by side already
     Image.MAX_IMAGE_PIXELS = max(setup.settings.max_pixels, Image.MAX_IMAGE_PIXELS or 0)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the reply says it all
 

@@ -20,6 +20,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for each core, in every process
+    "OPENCV_FOR_THREADS_NUM": "1",  # images are decoded side by side already
     # glibc keeps freed memory for reuse, up to ever larger blocks. A fixed line keeps the buffers
     # of frames, and returns those of huge images to the system.
     "MALLOC_MMAP_THRESHOLD_": str(8 << 20),

@@ -21,7 +21,7 @@ class Recorder:
     def __init__(self, ledger: Ledger, backend: Backend) -> None:
         self._ledger = ledger
         self._model = backend.info.name
-        self._interval = max(SAMPLE_SECONDS, getattr(backend, "profile_interval", 0))
+        self._interval = max(SAMPLE_SECONDS, backend.profile_interval)
         self._next_sample = 0.0
         ledger[metrics.MODEL_INFO, self._model, backend.name, backend.description].set(1)
         self.dropped(0)

@@ -50,8 +50,6 @@ class Service:
         self.decoders = Decoders(setup.cores, setup.memory_budget * 3 // 4)
         self._dispatcher, self._ledger = dispatcher, ledger
         self._room = asyncio.Semaphore(self.settings.max_queue)
-        # HTTP keeps well below this by reading no more. gRPC hands over whole messages.
-        self._bytes_left = setup.memory_budget + 2 * self.settings.max_body_bytes
         self._lines: dict[str, Line] = {}
         self._changed = asyncio.Event()
 
@@ -90,12 +88,10 @@ class Service:
             query.class_ids(model)
         header = self._inspect(image)
         line = self._lines[model.name]
-        size = len(image) if isinstance(image, bytes) else image.nbytes
-        size *= size > MB  # smaller ones are bounded by their number
         if not wait:
             if model.name not in self._dispatcher.routes:
                 raise Unavailable("the worker is restarting; try again when /readyz answers 200")
-            if self._room.locked() or (size and size > self._bytes_left):
+            if self._room.locked():
                 raise Overloaded("the server's queue is full; try again shortly")
             line.check(self.capacity(model.name))
 
@@ -104,7 +100,6 @@ class Service:
             self._ledger[metrics.QUEUE_DEPTH, model.name],
             self.settings.request_timeout,
         )
-        self._bytes_left -= size
         depth.add(1)
         try:
             async with asyncio.timeout(timeout), self._room:
@@ -118,7 +113,6 @@ class Service:
             raise
         finally:
             line.leave(place, abandoned)
-            self._bytes_left += size
             depth.add(-1)
 
     def record(

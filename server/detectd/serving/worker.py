@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from detectd.backends import open_backend
 from detectd.backends.base import Backend
+from detectd.backends.timing import mean_layer_times
 from detectd.config import Settings
 from detectd.errors import DetectdError, ModelError
 from detectd.metrics import Ledger
@@ -62,6 +63,8 @@ def _open_all(settings: Settings) -> list[Backend]:
             raise ModelError(
                 f"{model} is the second model named {backend.info.name!r}; rename its folder"
             )
+        if backend.profile_interval:  # the first sample is by far the dearest: spare a request it
+            mean_layer_times(backend, 1, 0)
     return list(backends.values())
 
 
