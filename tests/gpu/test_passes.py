@@ -1,4 +1,4 @@
-"""The rewrites for the GPU keep a network's meaning. The CPU runs their result by its references."""
+"""The rewrites for the GPU keep the meaning of a network, as the CPU shows by running them."""
 
 from collections import Counter
 from functools import cache

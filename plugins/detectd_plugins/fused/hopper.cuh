@@ -60,14 +60,14 @@ __device__ inline void store_transposed(void* row, const float* sums) {
                     "r"(packed[3]) : "memory");
 }
 
-// A tile's rows hold ROW chunks, swizzled by their address so that columns miss bank conflicts.
-template <int ROW>
-__device__ inline int swizzle(int chunk) { return chunk ^ chunk / 8 % ROW; }
+// A tile's rows hold CHUNKS chunks, swizzled by their address so that columns miss bank conflicts.
+template <int CHUNKS>
+__device__ inline int swizzle(int chunk) { return chunk ^ chunk / 8 % CHUNKS; }
 
 // Describes such a tile to the tensor cores, a pixel to a row. Adding n moves it n chunks.
-template <int ROW>
+template <int CHUNKS>
 __device__ inline unsigned long long describe(const Chunk* first) {
-    constexpr unsigned long long MODE = ROW == 8 ? 1 : ROW == 4 ? 2 : 3, EIGHT_ROWS = 8 * ROW;
+    constexpr unsigned long long MODE = CHUNKS == 8 ? 1 : CHUNKS == 4 ? 2 : 3, EIGHT_ROWS = 8 * CHUNKS;
     return shared_address(first) / sizeof(Chunk) | 1 << 16 | EIGHT_ROWS << 32 | MODE << 62;
 }
 

@@ -15,6 +15,7 @@ from detectd.backends.tensorrt.lane import JPEG_PIXELS, Network, TensorRTLane
 from detectd.backends.tensorrt.program import REBUILD, Program
 from detectd.backends.tensorrt.runtime import RELEASE, RTX, load_plugins
 from detectd.errors import DetectdError, ModelError
+from detectd.models.engine_file import is_engine_file
 from detectd.models.model import DETECTIONS, Model
 from detectd_plugins import cache
 
@@ -26,7 +27,7 @@ LANES = 4
 
 def open_tensorrt(spec: str, options: BackendOptions) -> "TensorRTBackend":
     load_plugins(options.plugin_libraries)
-    if _is_engine_file(Path(spec)):
+    if is_engine_file(Path(spec)):
         return TensorRTBackend.from_file(Path(spec), options)
 
     from detectd.models.load import load_model
@@ -53,7 +54,7 @@ class TensorRTBackend:
                 f"its kernels are for compute capability {program.architecture}, and this "
                 f"{gpu.name} has {gpu.architecture}"
             )
-        self.program, self.info, self._gpu = program, program.info, gpu
+        self.program, self.info, self.gpu = program, program.info, gpu
         self.description = f"{RELEASE} in {program.precision}, on the {gpu.name}"
         self.max_rows = program.tensors[DETECTIONS].shape[1]
         lanes = options.lanes or LANES
@@ -61,8 +62,8 @@ class TensorRTBackend:
             # Both take most of a second.
             starting = aside.submit(gpu.current()(Decoders), lanes)
             self.executor = Executor(program, options.max_batch, gpu)
-            self.max_batch, self._decoders = self.executor.max_batch, starting.result()
-            network = Network(gpu, self.executor, self._decoders)
+            self.max_batch, self.decoders = self.executor.max_batch, starting.result()
+            network = Network(gpu, self.executor, self.decoders)
             self._lanes = [TensorRTLane(network) for _ in range(lanes)]
             self.lanes: list[Lane] = [*self._lanes]
             try:
@@ -113,20 +114,12 @@ class TensorRTBackend:
             return cls(build(model, options, gpu.architecture), options, gpu)
 
     def close(self) -> None:
-        with self._gpu.current():
+        with self.gpu.current():
             self.lanes.clear()
             while self._lanes:
                 self._lanes.pop().close()
-            self._decoders.close()
+            self.decoders.close()
             self.executor.close()
-
-
-def _is_engine_file(path: Path) -> bool:
-    """By its first bytes, so that a file cut short is still known for what it is."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\x03\x04"
 
 
 def _cache_name(model: Model, options: BackendOptions, gpu: Gpu) -> str:

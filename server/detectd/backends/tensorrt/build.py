@@ -58,7 +58,9 @@ def assemble(model: Model, draft: Draft, batches: tuple[int, int], inside: bool)
     types = tensor_types(graph)
     head = plugin_step(draft.nodes[-1])
     pieces = [_whole(graph, head)] if inside else split(graph)
-    steps = [_plan(piece, batches) if isinstance(piece, Segment) else piece for piece in pieces]
+    steps = [
+        build_plan(piece, batches) if isinstance(piece, Segment) else piece for piece in pieces
+    ]
     used = dict.fromkeys(name for step in steps for name in (*step.inputs, *step.outputs))
     if unknown := [name for name in used if name not in types]:
         raise ModelError(
@@ -100,7 +102,7 @@ def _whole(graph: onnx.ModelProto, head: PluginStep) -> Segment:
     return Segment(graph, tuple(v.name for v in graph.graph.input), (*head.outputs, *shown))
 
 
-def _plan(segment: Segment, batches: tuple[int, int]) -> PlanStep:
+def build_plan(segment: Segment, batches: tuple[int, int]) -> PlanStep:
     builder = trt.Builder(LOGGER)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, LOGGER)

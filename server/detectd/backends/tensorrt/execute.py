@@ -24,7 +24,7 @@ from detectd_plugins.cuda import check
 from detectd_plugins.plugin import Launcher, TensorType
 
 # A batch is padded to the next of these.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192)
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192)
 # The name of an engine's kernels that only move data, and belong to no layer of the model.
 REFORMAT = "(reformat)"
 

@@ -24,8 +24,8 @@ from detectd.errors import BackendError
 from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
 from detectd_plugins.cuda import Kernel, check
 
-# How many pixels of JPEGs a lane decodes at once: 24 frames of 1080p, or four large photos.
-JPEG_PIXELS = 50_000_000
+# How many pixels of JPEGs a lane decodes at once: 28 frames of 1080p, or four large photos.
+JPEG_PIXELS = 28 * 1920 * 1080
 _ALIGNMENT = 256
 # Waking a sleeping thread adds a tenth of a lone image's time, so small batches spin instead.
 _SPIN_UP_TO = 2
