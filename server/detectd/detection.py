@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 from detectd.errors import BadRequest
 from detectd.models.info import ModelInfo
 
+MAX_DETECTIONS = 10_000
+# Corners go out to a tenth of a pixel, and scores to six places: the rest is float32's noise.
+_UNITS = np.array([10, 10, 10, 10, 1e6, 1])
+
 
 class Detection(NamedTuple):
     label: str
@@ -41,9 +45,6 @@ class Query:
         return [index for index, label in enumerate(model.labels) if label in self.labels]
 
 
-MAX_DETECTIONS = 10_000
-
-
 @dataclass(slots=True)
 class Answer:
     model: ModelInfo
@@ -56,9 +57,9 @@ class Answer:
         cls, model: ModelInfo, query: Query, width: int, height: int, rows: NDArray[np.float32]
     ) -> "Answer":
         """Copy what the query asks for out of a backend's rows."""
+        rows = rows[(rows[:, 2:4] > rows[:, :2]).all(axis=1)]  # clipping empties a box outside
         if query.labels:
             rows = rows[np.isin(rows[:, 5], query.class_ids(model))]
-        # Corners to a tenth of a pixel, scores to six places: float32's noise is not worth sending.
         scaled = rows[: query.max_detections] * (*(width * 10.0, height * 10.0) * 2, 1e6, 1.0)
         return cls(model, width, height, np.rint(scaled) / _UNITS)
 
@@ -80,6 +81,3 @@ class Answer:
                 for r in self.rows.tolist()
             ],
         }
-
-
-_UNITS = np.array([10, 10, 10, 10, 1e6, 1])
