@@ -67,9 +67,9 @@ class Server:
         return self
 
     def __exit__(self, failure, *_):
+        self.stop()
         if failure:
             print(self.output())
-        self.stop()
 
     def wait_listening(self):
         line = self._wait(lambda: next((line for line in self.log() if "url" in line), None))
