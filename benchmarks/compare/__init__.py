@@ -1,0 +1,1 @@
+"""detectd and other servers, one after another under the same load. See `__main__`."""

@@ -1,0 +1,104 @@
+"""Runs detectd and other servers under one load generator, on loopback.
+
+    python -m benchmarks.compare --coco val2017 --out results.jsonl
+    python -m benchmarks.compare --servers detectd detectd:lanes=6,fuse=false --cells 256 1 pelee
+
+A server is a name, and after a colon any options: for detectd, those of `detectd serve`.
+A cell is a group (all, peers, others), or a list of what differs from mobilenet-ssd,frames,http,256.
+Of a group, only detectd runs the `others`. A cell is timed only if a sample of its answers agrees
+with detectd's on the CPU, and only good replies count. Needs wrk and the `test` extra.
+"""
+
+import argparse
+import shutil
+import signal
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import networks
+from benchmarks.compare import cells, inputs, usage
+from benchmarks.compare.cells import Cell
+from benchmarks.compare.contender import Contender
+from benchmarks.compare.ours import Detectd
+from benchmarks.compare.report import Report
+from benchmarks.compare.run import Run
+from detectd import resources
+from tests.support import SHARED_DATA, res10
+
+SERVERS: dict[str, tuple[type[Contender], dict[str, Any]]] = {
+    "detectd": (Detectd, {}),
+    "detectd-stock": (Detectd, {"fuse": False}),
+}
+_BOOLEANS = {"true": True, "false": False}
+
+
+def contender(text: str, model: Path, backend: str) -> Contender:
+    name, _, listed = text.partition(":")
+    if name not in SERVERS:
+        raise SystemExit(f"--servers has {name!r}; use any of: {', '.join(SERVERS)}")
+    kind, preset = SERVERS[name]
+    pairs = (option.partition("=") for option in listed.split(",") if option)
+    given = {key.replace("-", "_"): _BOOLEANS.get(value, value) for key, _, value in pairs}
+    return kind(text, model, {"backend": backend} | preset | given)
+
+
+def plan(options: argparse.Namespace, folder: Path) -> dict[Contender, list[Cell]]:
+    """Each server with each model, and the cells that it runs."""
+    chosen = list(dict.fromkeys(cell for text in options.cells for cell in cells.parse(text)))
+    named = {cells.parse(text)[0] for text in options.cells if text not in cells.GROUPS}
+    planned = {}
+    for name in dict.fromkeys(cell.model for cell in chosen):
+        model = res10() if name == "res10" else networks.write(name, folder / name)
+        for text in options.servers:
+            server = contender(text, model, options.backend)
+            allowed = chosen if text.split(":")[0] == "detectd" else {*cells.PEER_CELLS, *named}
+            own = [cell for cell in chosen if cell.model == name and cell in allowed]
+            if own := [cell for cell in own if cell.protocol in server.protocols]:
+                planned[server] = own
+    return planned
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.compare",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--servers", nargs="+", default=[*SERVERS], help=f"default: {' '.join(SERVERS)}")
+    add("--cells", nargs="+", default=["all"], help="default: all")
+    add("--seconds", type=float, default=2, help="of load on each cell; default: 2")
+    add("--coco", type=Path, default=SHARED_DATA / "coco/images", help="a folder of COCO's files")
+    add("--out", type=Path, help="add the JSON lines to this file; default: standard error")
+    add("--backend", choices=("tensorrt", "cpu"), default="tensorrt")
+    add("--no-build", action="store_true", help="the cache is warm, or the start's time is no aim")
+    options = parser.parse_args()
+    if not shutil.which("wrk"):
+        raise SystemExit("wrk is not on the PATH; install it")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that servers are stopped
+
+    report = Report(options.out)
+    with TemporaryDirectory(prefix="detectd-compare-") as scratch:
+        planned = plan(options, Path(scratch))
+        kinds = {cell.images for own in planned.values() for cell in own}
+        if "coco" in kinds and not any(options.coco.glob("*.jpg")):
+            raise SystemExit(f"{options.coco} has no .jpg files; give --coco a folder of COCO's")
+        folders = {
+            kind: options.coco if kind == "coco" else inputs.write(kind, Path(scratch, kind))
+            for kind in kinds
+        }
+        gpu, cores = usage.gpu_name() or "no GPU", resources.cores()
+        report.add({"gpu": gpu, "cores": cores, "command": sys.argv[1:]})
+        run = Run(planned, folders, options.seconds, report)
+        try:
+            run.prepare(build=not options.no_build)
+            run.measure()
+        finally:
+            print(f"{gpu}, {cores} cores, {options.seconds:g} s a cell\n\n{report.markdown()}")
+    raise SystemExit(bool(report.having("failure")))
+
+
+if __name__ == "__main__":
+    main()

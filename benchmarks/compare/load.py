@@ -1,0 +1,68 @@
+"""Closed-loop load on loopback: wrk for HTTP, and benchmarks.grpc_load for gRPC."""
+
+import json
+import math
+import resource
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import grpc_load
+from benchmarks.compare import inputs
+from benchmarks.compare.dialects import TIMEOUT_SECONDS, Post, Stream
+from detectd import resources
+
+SCRIPT = Path(__file__).with_name("wrk.lua")
+THREADS = max(1, resources.cores() // 4)
+
+
+def run(dialect: Post | Stream, images: Path, clients: int, seconds: float) -> dict[str, Any]:
+    """`seconds` in the result is for how long the server was busy."""
+    generator: Any = _wrk if isinstance(dialect, Post) else _grpc
+    return generator(dialect, images, clients, seconds)
+
+
+def _wrk(post: Post, images: Path, clients: int, seconds: float) -> dict[str, Any]:
+    with TemporaryDirectory() as folder:
+        files = []
+        for index, image in enumerate(inputs.read(images)):
+            files.append(Path(folder, str(index)))
+            files[-1].write_bytes(post.on_the_wire(image))
+        # wrk gives each thread the same number of connections, and drops the remainder.
+        threads = max(n for n in range(1, THREADS + 1) if clients % n == 0)
+        command = ["wrk", f"-t{threads}", f"-c{clients}", f"-d{math.ceil(seconds)}s"]
+        command += [f"--timeout={TIMEOUT_SECONDS}s", f"-s{SCRIPT}", str(post.client.base_url)]
+        before = _cpu_of_children()
+        with subprocess.Popen([*command, "--", *files], stdout=subprocess.PIPE, text=True) as wrk:
+            if seconds % 1:  # it takes whole seconds, but reports when it is interrupted
+                with suppress(subprocess.TimeoutExpired):
+                    wrk.wait(seconds)
+                wrk.send_signal(signal.SIGINT)
+            output = wrk.communicate()[0]
+    if wrk.returncode:
+        raise RuntimeError(f"wrk ended with status {wrk.returncode}: {output}")
+    report = json.loads(output.splitlines()[-1])
+    return {
+        "images_per_second": (report["replies"] - report["refused"]) / report["seconds"],
+        "median_ms": report["median_ms"],
+        "p99_ms": report["p99_ms"],
+        "errors": report["refused"] + report["lost"],
+        "load_cores": (_cpu_of_children() - before) / report["seconds"],
+        "seconds": report["seconds"],
+    }
+
+
+def _grpc(stream: Stream, images: Path, clients: int, seconds: float) -> dict[str, Any]:
+    load = stream.load(images, streams=clients, processes=THREADS, seconds=seconds, warmup=0.3)
+    report = grpc_load.run(load)
+    kept = ("images_per_second", "median_ms", "p99_ms", "errors", "first_error", "load_cores")
+    return {key: report[key] for key in kept} | {"seconds": load.warmup + seconds}
+
+
+def _cpu_of_children() -> float:
+    """Of those that have ended, which during a cell is wrk alone."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
