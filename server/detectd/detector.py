@@ -13,7 +13,7 @@ import numpy as np
 from detectd import resources
 from detectd.backends import open_backend
 from detectd.backends.base import JOB, UNDECODED, BackendOptions, Lane
-from detectd.backends.jobs import Payload, as_jpeg, as_pixels, from_array
+from detectd.backends.jobs import Payload, as_jpeg, as_pixels, decodable_at_once, from_array
 from detectd.detection import Answer, Detection, Query
 from detectd.errors import BadRequest, DetectdError, TooLarge, Unavailable
 from detectd.images.decode import Pixels
@@ -111,19 +111,23 @@ class Detector:
         if not payloads:
             return []
         addresses = (np.frombuffer(payload.data, np.uint8).ctypes.data for payload in payloads)
-        jobs = [p.job(at, query.threshold) for p, at in zip(payloads, addresses, strict=True)]
+        fields = [p.job(at, query.threshold) for p, at in zip(payloads, addresses, strict=True)]
+        jobs = np.array(fields, JOB)
+        size = decodable_at_once(jobs, self.backend.jpeg_pixels)
+        batch, rest = payloads[:size], payloads[size:]
         lane = self._idle.get()
         try:
-            outcome = lane.run(np.array(jobs, JOB))
+            outcome = lane.run(jobs[:size])
             answers = [
                 None
                 if count == UNDECODED
                 else Answer.select(self.info, query, *payload.upright, rows[:count])
-                for payload, rows, count in zip(payloads, outcome.rows, outcome.counts, strict=True)
+                for payload, rows, count in zip(batch, outcome.rows, outcome.counts, strict=True)
             ]
         finally:
             self._idle.put(lane)
-        return [a or self._resend(p, query) for a, p in zip(answers, payloads, strict=True)]
+        results = [a or self._resend(p, query) for a, p in zip(answers, batch, strict=True)]
+        return results + self._run(rest, query)
 
     def _resend(self, jpeg: Payload, query: Query) -> Result:
         pixels = self._prepare(bytes(jpeg.data), encoded=False)

@@ -85,6 +85,30 @@ def test_answers_come_in_order_with_errors_in_place(detector):
     assert widths == [BadImage if width in (103, 117) else width for width in range(100, 130)]
 
 
+def test_a_batch_holds_no_more_jpeg_pixels_than_the_backend_decodes(cpu, monkeypatch):
+    widths, run = [], cpu.backend.run
+
+    def noting(jobs):
+        widths.append(jobs["width"].tolist())
+        return run(jobs)
+
+    monkeypatch.setattr(cpu.backend, "run", noting)
+    monkeypatch.setattr(cpu.backend, "jpeg_pixels", 250 * 90)
+    images = [encode(cases.face((width, 90))) for width in (100, 150, 101, 200)]
+    assert [answer.width for answer in cpu.answers(images)] == [100, 150, 101, 200]
+    assert widths == [[100, 150], [101], [200]]
+
+
+@pytest.mark.gpu
+def test_a_full_batch_of_1080p_frames_is_answered(gpu):
+    frame = encode(cases.face((1920, 1080)))
+    expected = rows_of(gpu.detect(frame))
+    answers = all_rows(gpu, [frame] * 64)
+    assert len(answers) == 64 and len(expected) == 1
+    for rows in answers:
+        assert_same(rows, expected)
+
+
 def test_a_source_may_reuse_its_buffer(cpu):
     def frames():
         buffer = np.empty_like(cases.face())

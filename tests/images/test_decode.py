@@ -9,6 +9,7 @@ from detectd.errors import BadImage, DetectdError
 from detectd.images.decode import array_to_rgb, decode, fit_pixels, from_pillow
 from detectd.images.header import read_header
 from detectd.models.info import InputSpec
+from tests.gpu.jpegs import damaged
 from tests.images import cases
 from tests.images.cases import BAD, GOOD, STORED, face
 from tests.support import encode
@@ -80,6 +81,11 @@ def test_a_jpeg_that_ends_early_shows_nothing_of_the_one_before():
     data = cases.jpeg()
     pixels_of(data)
     assert (pixels_of(data[:3000] + cases.END)[-32:] == 128).all()
+
+
+def test_a_damaged_scan_gives_what_pillow_makes_of_it():
+    for name, data in damaged().items():
+        assert np.array_equal(pixels_of(data), Image.open(io.BytesIO(data)).convert("RGB")), name
 
 
 def test_a_jpeg_with_a_sound_frame_and_bad_tables_is_refused():

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from detectd.images.decode import Pixels, array_to_rgb, decode, fit_pixels
@@ -39,6 +40,12 @@ def as_pixels(data: bytes, header: Header, spec: InputSpec) -> Payload:
 def from_array(array: NDArray[Any], spec: InputSpec) -> Payload:
     rgb = array_to_rgb(array)
     return _fitted(fit_pixels(rgb, spec), (rgb.shape[1], rgb.shape[0]))
+
+
+def decodable_at_once(jobs: NDArray[np.void], jpeg_pixels: int) -> int:
+    """How many of the first jobs a backend with this `jpeg_pixels` takes as one batch."""
+    pixels = (jobs["width"] * jobs["height"] * jobs["jpeg"]).cumsum()
+    return max(1, int(pixels.searchsorted(jpeg_pixels, side="right")))
 
 
 def _fitted(pixels: Pixels, upright: tuple[int, int]) -> Payload:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detectd.backends.base import Backend, Lane
+from detectd.backends.jobs import decodable_at_once
 from detectd.serving import policy
 from detectd.serving.arena import EXPIRED, PAGE_MASK, REPLY, SEAT_PAGES, TICKET, Arena
 from detectd.serving.recorder import Recorder
@@ -91,10 +92,8 @@ class Batcher:
             self._reply(tickets[~live], EXPIRED)
             self._waiting = np.concatenate((tickets[live], self._waiting[size:]))
             return None
-        if size > 1 and self._backend.jpeg_pixels:
-            jobs = slots["job"]
-            pixels = (jobs["width"] * jobs["height"] * jobs["jpeg"]).cumsum()
-            size = max(1, int(pixels.searchsorted(self._backend.jpeg_pixels, side="right")))
+        if size > 1:
+            size = decodable_at_once(slots["job"], self._backend.jpeg_pixels)
         self._waiting = self._waiting[size:]
         self._running[threading.get_ident()] = now
         return slots[:size]
