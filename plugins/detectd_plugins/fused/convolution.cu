@@ -234,7 +234,7 @@ convolution(INPUTS OUTPUTS const __half* residual, const uint4* __restrict__ wei
                 begin_multiplies(sums);
 #pragma unroll
                 for (int step = 0; step < STEPS; ++step)
-                    multiply_async<PIXELS>(sums, current[step], pixels + 2 * step / ROW * SLOTS * ROW + 2 * step % ROW);
+                    multiply_async<PIXELS, ROW>(sums, current[step], pixels + 2 * step / ROW * SLOTS * ROW + 2 * step % ROW);
                 finish_multiplies(sums);
             }
         }

@@ -89,7 +89,7 @@ __device__ inline void await_inputs() {
 
 // d[64 filters][N pixels] += a[64 filters][16 channels] * b[16 channels][N pixels], in the widest
 // instructions that fit.
-template <int N>
+template <int N, int CHUNKS>
 __device__ inline void multiply_async(float* d, const uint4& a, unsigned long long b) {
     constexpr int WIDE = N >= 128 ? 128 : N >= 64 ? 64 : 32;
     if constexpr (WIDE == 128)
@@ -104,7 +104,7 @@ __device__ inline void multiply_async(float* d, const uint4& a, unsigned long lo
         asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" FIRST_16
                      "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
                      : SUMS_16(0) : OPERANDS);
-    if constexpr (N > WIDE) multiply_async<N - WIDE>(d + WIDE / 2, a, b + WIDE);
+    if constexpr (N > WIDE) multiply_async<N - WIDE, CHUNKS>(d + WIDE / 2, a, b + WIDE * CHUNKS);
 }
 
 // The empty statements keep the compiler from moving a use of the sums across the fences.
