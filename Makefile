@@ -2,16 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 comma := ,
+more := $(if $(EXTRAS),$(comma)$(EXTRAS))
 
-.PHONY: serve test lint protos
+.PHONY: serve test lint protos constraints
 
 serve: .venv/installed-$(EXTRAS)
 	$(BIN)/detectd serve $(MODEL)
 
-test: .venv/installed-test$(if $(EXTRAS),$(comma)$(EXTRAS))
+test: .venv/installed-test$(more)
 	$(BIN)/pytest
 
-lint: .venv/installed-test$(comma)lint
+lint: .venv/installed-test$(comma)lint$(more)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -22,14 +23,19 @@ protos: .venv/installed-test
 	        --descriptor_set_out=server/detectd/protos/$$(basename $$proto .proto).binpb; \
 	done
 
+# After a change of dependencies. It needs uv, and keeps the pins that still fit.
+constraints:
+	uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --all-extras \
+	    --no-annotate --custom-compile-command "make constraints" --output-file constraints.txt
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # One stamp for each set of extras.
-.venv/installed-: pyproject.toml | $(BIN)/pip
+.venv/installed-: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
-.venv/installed-%: pyproject.toml | $(BIN)/pip
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[$*]'
 	touch $@
