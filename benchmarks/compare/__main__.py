@@ -4,7 +4,7 @@
     python -m benchmarks.compare --servers detectd detectd:lanes=6,fuse=false --cells 256 1 pelee
 
 A server is a name, and after a colon any options: for detectd, those of `detectd serve`.
-A cell is a group (all, peers, others), or a list of what differs from mobilenet-ssd,frames,http,256.
+A cell is a group (all, peers, others), or what differs from mobilenet-ssd,frames,http,256.
 Of a group, only detectd runs the `others`. A cell is timed only if a sample of its answers agrees
 with detectd's on the CPU, and only good replies count. Needs wrk and the `test` extra.
 """
@@ -22,6 +22,7 @@ from benchmarks.compare import cells, inputs, usage
 from benchmarks.compare.cells import Cell
 from benchmarks.compare.contender import Contender
 from benchmarks.compare.ours import Detectd
+from benchmarks.compare.peers.servers import Mosec, Triton
 from benchmarks.compare.report import Report
 from benchmarks.compare.run import Run
 from detectd import resources
@@ -30,6 +31,9 @@ from tests.support import SHARED_DATA, res10
 SERVERS: dict[str, tuple[type[Contender], dict[str, Any]]] = {
     "detectd": (Detectd, {}),
     "detectd-stock": (Detectd, {"fuse": False}),
+    "triton": (Triton, {}),
+    "mosec": (Mosec, {}),
+    "mosec-opencv": (Mosec, {"decoder": "opencv", "threads": 4}),
 }
 _BOOLEANS = {"true": True, "false": False}
 

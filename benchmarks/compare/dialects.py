@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import grpc_load
 from benchmarks.compare.answers import Rows
 
-TIMEOUT_SECONDS = 20
+TIMEOUT_SECONDS = 10
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
@@ -75,7 +75,8 @@ def read_floats(reply: httpx.Response) -> Rows:
 
 
 def read_kserve(reply: httpx.Response) -> Rows:
-    start, tensors = int(reply.headers[_HEADER_LENGTH]), {}
+    # Triton leaves the length out when no bytes follow the JSON.
+    start, tensors = int(reply.headers.get(_HEADER_LENGTH, len(reply.content))), {}
     for output in json.loads(reply.content[:start])["outputs"]:
         size = output["parameters"]["binary_data_size"]
         tensors[output["name"]], start = reply.content[start : start + size], start + size

@@ -40,6 +40,7 @@ class Run:
         self._samples = {kind: inputs.read(folder)[:SAMPLE] for kind, folder in folders.items()}
         self._models = list(dict.fromkeys(server.model for server in plan))
         self._expected: dict[Path, dict[str, list[answers.Rows]]] = {}
+        self._failed: set[Contender] = set()
         self._began = time.monotonic()
 
     def prepare(self, build: bool) -> None:
@@ -106,7 +107,7 @@ class Run:
         dialect.ask(sample[0])  # answered after whatever the warm-up left in the queue
         agreement = answers.agreement(found, self._expected[server.model][cell.images])
         if agreement < answers.LEAST_AGREEMENT:
-            raise WrongAnswers(f"only {agreement:.0%} of its boxes agree with the CPU reference")
+            raise RuntimeError(f"only {agreement:.0%} of its boxes agree with the CPU reference")
 
         others = (other for other in self._plan if other.model == server.model)
         groups = server.processes() | {
@@ -132,24 +133,21 @@ class Run:
 
     @contextmanager
     def _reporting(self, server: Contender, step: str, logged: bool = False) -> Iterator[None]:
-        """A server that fails leaves the run, and the others go on."""
+        """The run goes on, without this server if it did not start or has failed before."""
         try:
             yield
         except Exception as error:
-            if not isinstance(error, WrongAnswers):
+            if step in ("build", "start") or server in self._failed:
                 del self._plan[server]
+            self._failed.add(server)
             cause = f"{type(error).__name__}: {error}"
-            log = server.output()[-_LOG_TAIL:] if logged and server not in self._plan else ""
+            log = server.output()[-_LOG_TAIL:] if logged else ""
             self._say(f"{server.name} failed at {step}: {cause[-_LOG_TAIL:]}\n{log}")
             place = step if step.startswith(server.model.name) else f"{server.model.name} {step}"
             self._report.add({"server": server.name, "at": place, "failure": cause[:200]})
 
     def _say(self, news: str) -> None:
         print(f"{time.monotonic() - self._began:5.1f} s  {news}", file=sys.stderr, flush=True)
-
-
-class WrongAnswers(Exception):
-    """The cell is not timed."""
 
 
 def _at_rest(server: Contender, ready_seconds: float) -> Record:
