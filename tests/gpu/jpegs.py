@@ -19,7 +19,7 @@ def whole():
         "odd size": encode(coffee, size=(123, 77)),
         "tiny": encode(coffee, size=(16, 16)),
         "1080p": encode(coffee, size=(1920, 1080), quality=85),
-        "noise": encode(noise, quality=100),
+        "noise": encode(noise, quality=90),
         "black": encode(np.zeros((480, 640, 3), "u1")),
         "restart each row": encode(coffee, restart_marker_rows=1),
         "restart each MCU": encode(coffee, restart_marker_blocks=1),

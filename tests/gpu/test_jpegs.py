@@ -1,5 +1,6 @@
 """No answer may come from another request's pixels, whatever nvJPEG makes of a file."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,8 @@ def test_the_cuda_decoder_takes_long_files_while_the_hardware_is_busy(backend):
     large = encode(photo("astronaut"), size=(1400, 1400), quality=95)
     jobs, lane = jobs_for([large, large[: len(large) // 2] + jpegs.END, large]), backend.lanes[0]
     expected = lane.run(jobs).rows[0, :1].tolist()
-    with backend.decoders.lend(jobs), backend.decoders.lend(jobs):
+    lend = partial(backend.decoders.lend, jobs, backend.executor.stream)
+    with backend.gpu.current(), lend(), lend():
         outcome = lane.run(jobs)
     assert set(outcome.decoders) == {Decoder.NVJPEG_CUDA}
     assert outcome.counts.tolist() == [1, UNDECODED, 1]

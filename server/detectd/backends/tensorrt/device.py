@@ -1,6 +1,7 @@
 """Finds the GPUs, and makes one current."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -10,6 +11,9 @@ from detectd.errors import BackendError
 
 _CUDA_ERROR_NO_DEVICE = 100
 _CU_STREAM_NON_BLOCKING = 1
+
+# CUDA maps streams onto 8 hardware queues, where ours would wait for each other. Read at cuInit.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def count_gpus(required: bool) -> int:

@@ -13,6 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
+import pycuda.driver as cuda
 from cuda import pathfinder
 from numpy.typing import NDArray
 
@@ -54,22 +55,24 @@ class Decoders:
         self._hardware: SimpleQueue[Any] = SimpleQueue()
         self._cuda: SimpleQueue[Any] = SimpleQueue()
         for _ in range(HARDWARE_BATCHES * self.hardware):
-            self._hardware.put(HardwareDecoder(self))
+            self._hardware.put((HardwareDecoder(self), cuda.Event(cuda.event_flags.DISABLE_TIMING)))
         for _ in range(lanes):
-            self._cuda.put(CudaDecoder(self))
+            self._cuda.put((CudaDecoder(self), cuda.Event(cuda.event_flags.DISABLE_TIMING)))
 
     @contextmanager
-    def lend(self, jobs: Table) -> Iterator["HardwareDecoder | CudaDecoder"]:
-        """The borrower waits for its stream before it gives the decoder back."""
+    def lend(self, jobs: Table, stream: Any) -> Iterator["HardwareDecoder | CudaDecoder"]:
+        """The borrower may give the decoder back while `stream` is still at work with it."""
         patient = self.hardware and jobs["length"].sum() < _OVERFLOW_BYTES * len(jobs)
         try:
-            shelf, decoder = self._hardware, self._hardware.get(block=patient)
+            shelf, (decoder, idle) = self._hardware, self._hardware.get(block=patient)
         except Empty:
-            shelf, decoder = self._cuda, self._cuda.get()
+            shelf, (decoder, idle) = self._cuda, self._cuda.get()
         try:
+            idle.synchronize()
             yield decoder
+            idle.record(stream)
         finally:
-            shelf.put(decoder)
+            shelf.put((decoder, idle))
 
     def create(self, constructor: str, destructor: str, *arguments: Any) -> c_void_p:
         """An nvJPEG object that lives until `close`."""

@@ -27,8 +27,8 @@ from detectd_plugins.cuda import Kernel, check
 # How many pixels of JPEGs a lane decodes at once: 28 frames of 1080p, or four large photos.
 JPEG_PIXELS = 28 * 1920 * 1080
 _ALIGNMENT = 256
-# Waking a sleeping thread adds a tenth of a lone image's time, so small batches spin instead.
-_SPIN_UP_TO = 2
+# Of pixels. Waking a thread would add a tenth to such a batch's time, so it spins as it waits.
+_SMALL_BYTES = 3 * 1280 * 720 + _ALIGNMENT
 
 
 class Network:
@@ -64,28 +64,49 @@ class TensorRTLane:
 
     def run(self, jobs: NDArray[np.void], profile: bool = False) -> Outcome:
         network, count = self._network, len(jobs)
-        batch = self._executor.bucket(count)
+        batch, jpegs = self._executor.bucket(count), np.flatnonzero(jobs["jpeg"])
+        decoders = np.full(count, Decoder.CPU, np.uint8)
+        outcome = Outcome(self._rows[:count], self._counts[:count], decoders, ran=network.ran)
         with network.gpu.current(), network.profiling if profile else nullcontext():
             started = time.perf_counter()
-            pictures = self._describe(jobs)
-            decoders, refused = self._decode(jobs, pictures)
-            outcome = Outcome(self._rows[:count], self._counts[:count], decoders, ran=network.ran)
+            pictures, size = self._describe(jobs)
+            if len(jpegs) < count:
+                self._upload(jobs, pictures)
+            if len(jpegs):
+                encoded = jobs[jpegs]
+                with network.decoders.lend(encoded, self._stream) as decoder:
+                    refused = decoder.decode(encoded, pictures[jpegs], self._stream)
+                decoders[jpegs] = decoder.kind
+                self._scan_check.start(encoded)
+
+            # A small batch joins the network's queue at once, so that Python works while the GPU
+            # decodes. A large one would hold that queue up: it sleeps here until it is decoded.
+            small = size <= _SMALL_BYTES
+            finish_line = self._spun if small else self._slept
+            finish_line.record(self._stream)
+            if not small:
+                finish_line.synchronize()
             outcome.stages["decode"] = time.perf_counter() - started
             with network.enqueuing:
+                self._executor.stream.wait_for_event(finish_line)
                 self._infer(count, batch, profile)
-                done = self._finish_line(self._executor.stream, count)
-            done.synchronize()
+                finish_line.record(self._executor.stream)
+            finish_line.synchronize()
+
+            self._spec.unplace(outcome.rows[:, : outcome.counts.max()], pictures["placed"])
+            if len(jpegs):
+                sound = self._scan_check.whole(len(jpegs))
+                sound[refused] = False
+                outcome.counts[jpegs[~sound]] = UNDECODED
             if profile:
                 self._add_times(outcome, batch)
-        self._spec.unplace(outcome.rows[:, : outcome.counts.max()], pictures["placed"])
-        outcome.counts[refused] = UNDECODED
         return outcome
 
     def close(self) -> None:
         self._pixels.free()
 
-    def _describe(self, jobs: NDArray[np.void]) -> NDArray[np.void]:
-        """Fill in and upload the table that tells the kernel where each picture is, and goes."""
+    def _describe(self, jobs: NDArray[np.void]) -> tuple[NDArray[np.void], int]:
+        """Upload the table of where each picture is, and goes. Returns it, and their bytes."""
         pictures = self._pictures[: len(jobs)]
         for field in ("width", "height", "orientation", "threshold"):
             pictures[field] = jobs[field]
@@ -101,33 +122,14 @@ class TensorRTLane:
             raise BackendError(f"a batch of {ends[-1]} bytes of pixels is more than a lane holds")
         pictures["pixels"] = int(self._pixels) + ends - lengths
         cuda.memcpy_htod_async(self._device_pictures, pictures, self._stream)
-        return pictures
+        return pictures, int(ends[-1])
 
-    def _decode(
-        self, jobs: NDArray[np.void], pictures: NDArray[np.void]
-    ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        """Put every picture's pixels on the GPU. Returns each job's decoder, and who failed.
-
-        It waits for them, so that a batch which is ready sooner enters the network first.
-        """
-        encoded = jobs["jpeg"]
-        refused, chosen = encoded.copy(), np.flatnonzero(encoded)
-        if len(chosen) < len(jobs):
-            targets = pictures["pixels"][~encoded].tolist()
-            for target, (source, length, *_) in zip(targets, jobs[~encoded].tolist(), strict=True):
-                check(driver.cuMemcpyHtoDAsync(target, source, length, self._stream.handle))
-        if not len(chosen):
-            self._stream.synchronize()
-            return np.full(len(jobs), Decoder.CPU, np.uint8), refused
-
-        jpegs = jobs[chosen]
-        self._scan_check.start(jpegs)
-        with self._network.decoders.lend(jpegs) as decoder:
-            failed = decoder.decode(jpegs, pictures[chosen], self._stream)
-            self._finish_line(self._stream, len(jobs)).synchronize()
-        refused[chosen] = ~self._scan_check.whole(len(chosen))
-        refused[chosen[failed]] = True
-        return encoded * np.uint8(decoder.kind), refused
+    def _upload(self, jobs: NDArray[np.void], pictures: NDArray[np.void]) -> None:
+        """Copy the pictures that came as pixels."""
+        raw = ~jobs["jpeg"]
+        targets = pictures["pixels"][raw].tolist()
+        for target, (source, length, *_) in zip(targets, jobs[raw].tolist(), strict=True):
+            check(driver.cuMemcpyHtoDAsync(target, source, length, self._stream.handle))
 
     def _infer(self, count: int, batch: int, profile: bool) -> None:
         executor = self._executor
@@ -148,9 +150,6 @@ class TensorRTLane:
             executor.replay(batch)
         cuda.memcpy_dtoh_async(self._rows[:count], at[DETECTIONS], stream)
         cuda.memcpy_dtoh_async(self._counts[:count], at[COUNT], stream)
-
-    def _finish_line(self, stream: Any, count: int) -> Any:
-        return (self._spun if count <= _SPIN_UP_TO else self._slept).record(stream)
 
     def _add_times(self, outcome: Outcome, batch: int) -> None:
         outcome.layers = self._executor.times(batch)

@@ -3,50 +3,61 @@
 // The hardware decoder stops where the data does, reports success, and hands over the rest of an
 // earlier picture from memory that we cannot clear. Only reading the whole scan finds such a file.
 //
-// One block takes one file, and each thread a piece of its scan. A thread cannot know where in a
-// symbol its piece begins. It guesses, and as Huffman codes fall into step by themselves, it
-// mostly ends right. Threads read again from their neighbour's ending until no ending changes.
+// One block takes one file, a window of it at a time, and each thread a piece of the window. A
+// thread cannot know where in a symbol its piece begins. It guesses, and as Huffman codes fall into
+// step by themselves, it mostly ends right. Threads read again from their neighbour's ending until
+// no ending changes.
 
-constexpr int THREADS = 256;
-constexpr int LEAST_PIECE = 128;    // bytes
-constexpr int PATIENCE = 32 << 10;  // bytes to fall into step in; past that, the CPU decides
-constexpr int QUICK_BITS = 10;      // codes up to this long take one lookup
-constexpr int MOST_BLOCKS = 10;     // in an MCU
+constexpr int THREADS = 512;
+constexpr int PIECE = 132;              // bytes; an odd number of words, against bank conflicts
+constexpr int WINDOW = THREADS * PIECE;
+constexpr int MARGIN = 32;              // bytes that the first and last piece read outside it
+constexpr int PATIENCE = 256;           // rounds for a file, and an eighth more for each window
+constexpr int QUICK_BITS = 10;          // codes up to this long take one lookup
+constexpr int MOST_BLOCKS = 10;         // in an MCU
 enum Marker { SOF0 = 0xC0, SOF1, DHT = 0xC4, RST0 = 0xD0, SOS = 0xDA, DRI = 0xDD };
 
 struct File {  // FILE in scan_check.py
-    const unsigned char* data;  // 8-byte aligned
+    const unsigned char* data;  // 4-byte aligned
     int length;
     int whole;  // the verdict
 };
 
-// A code's length above its symbol. What is no code reads as 16 bits of a symbol that cannot be.
-constexpr unsigned NO_CODE = 16 << 8 | 0xFF;
+// What a code does: the bits it takes with its value, and the coefficients that it covers.
+struct alignas(2) Step {
+    unsigned char bits, coefficients;
+};
+constexpr int END_OF_BLOCK = 64, ILLEGAL = 128;  // as `coefficients`
 
 struct Table {
-    unsigned char counts[16], symbols[256];  // as in the DHT segment
-    unsigned short quick[1 << QUICK_BITS];   // 0 for longer codes
+    unsigned limits[16];          // one past the last code of each length, as its first 16 bits
+    int offsets[16];              // from a code of each length to its symbol's index
+    unsigned char symbols[256];
+    Step quick[1 << QUICK_BITS];  // no bits for longer codes
 
-    __device__ unsigned search(unsigned bits, int longest) const {
-        for (int length = 1, first = 0, index = 0; length <= longest; ++length) {
-            const unsigned rank = (bits >> 16 - length) - first, count = counts[length - 1];
-            if (rank < count) return length << 8 | symbols[index + rank & 255];
-            index += count, first = (first + count) * 2;
-        }
-        return longest == 16 ? NO_CODE : 0;
+    __device__ Step search(unsigned bits, bool ac, int shortest, int longest) const {
+        int length = shortest;
+#pragma unroll
+        for (int i = shortest; i <= longest; ++i) length += bits >= limits[i - 1];
+        if (length > longest) return {longest == 16 ? (unsigned char)16 : (unsigned char)0, ILLEGAL};
+        const int symbol = symbols[offsets[length - 1] + (bits >> 16 - length) & 255];
+        const int run = symbol >> 4, size = symbol & 15;
+        const bool legal = ac ? size <= 10 && (size || run % 15 == 0) : symbol <= 11;
+        const int coefficients = !legal ? ILLEGAL : ac && !symbol ? END_OF_BLOCK : run + 1;
+        return {(unsigned char)(length + size), (unsigned char)coefficients};
     }
 
-    __device__ unsigned lookup(unsigned bits) const {
-        const unsigned code = quick[bits >> 16 - QUICK_BITS];
-        return code ? code : search(bits, 16);
+    __device__ Step lookup(unsigned bits, bool ac) const {
+        const Step step = quick[bits >> 16 - QUICK_BITS];
+        return step.bits ? step : search(bits, ac, QUICK_BITS + 1, 16);
     }
 };
 
 struct Scan {
     int start;                     // of the entropy-coded bytes; 0 if the header is no good
     int blocks, interval;          // in the picture, and between restart markers
-    int mcu_blocks;
-    int component[MOST_BLOCKS];    // of each block of an MCU
+    int components, mcu_blocks;
+    unsigned order;                // the component of each block of an MCU, two bits each
     int sources[3][2];             // where each component's DC and AC tables are defined
     Table tables[3][2];
 };
@@ -72,14 +83,14 @@ __device__ void read_header(const File& file, Scan& scan) {
     if (byte(at) != 0xFF || !frame || components > 3 || components != byte(frame + 5)) return;
 
     int across = 1, down = 1;
-    scan.mcu_blocks = 0;
+    scan.components = components, scan.mcu_blocks = scan.order = 0;
     for (int c = 0; c < components; ++c) {
         const int sampling = components == 1 ? 0x11 : byte(frame + 7 + 3 * c);
         const int tables = byte(at + 6 + 2 * c), blocks = (sampling >> 4) * (sampling & 15);
         scan.sources[c][0] = defined[0][tables >> 4 & 3], scan.sources[c][1] = defined[1][tables & 3];
         if (byte(at + 5 + 2 * c) != byte(frame + 6 + 3 * c) || !scan.sources[c][0] ||
             !scan.sources[c][1] || !blocks || scan.mcu_blocks + blocks > MOST_BLOCKS) return;
-        for (int i = 0; i < blocks; ++i) scan.component[scan.mcu_blocks++] = c;
+        for (int i = 0; i < blocks; ++i) scan.order |= c << 2 * scan.mcu_blocks++;
         across = max(across, sampling >> 4), down = max(down, sampling & 15);
     }
     const int columns = (word(frame + 3) + 8 * across - 1) / (8 * across);
@@ -89,47 +100,55 @@ __device__ void read_header(const File& file, Scan& scan) {
 }
 
 __device__ void build_tables(const File& file, Scan& scan) {
-    const int tables = 2 * (scan.component[scan.mcu_blocks - 1] + 1);
+    const int tables = 2 * scan.components, thread = threadIdx.x;
     for (int t = 0; t < tables; ++t) {
         Table& table = scan.tables[t / 2][t % 2];
-        const int source = scan.sources[t / 2][t % 2] + threadIdx.x, last = file.length - 1;
-        if (threadIdx.x < 16) table.counts[threadIdx.x] = file.data[min(source, last)];
-        table.symbols[threadIdx.x] = file.data[min(source + 16, last)];
+        const auto byte = [&](int at) { return file.data[min(scan.sources[t / 2][t % 2] + at, file.length - 1)]; };
+        if (thread < 256) table.symbols[thread] = byte(16 + thread);
+        if (thread != 256 + 32 * t) continue;
+        for (int i = 0, code = 0, index = 0; i < 16; ++i, code *= 2) {
+            table.offsets[i] = index - code;
+            index += byte(i), code += byte(i);
+            table.limits[i] = code << 15 - i;
+        }
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < tables << QUICK_BITS; i += THREADS) {
+    for (int i = thread; i < tables << QUICK_BITS; i += THREADS) {
         const int t = i >> QUICK_BITS, bits = i % (1 << QUICK_BITS);
         Table& table = scan.tables[t / 2][t % 2];
-        table.quick[bits] = table.search(bits << 16 - QUICK_BITS, QUICK_BITS);
+        table.quick[bits] = table.search(bits << 16 - QUICK_BITS, t % 2, 1, QUICK_BITS);
     }
-    __syncthreads();
 }
 
 // The bits of a piece, without the zeros that are stuffed after 0xFF. It halts at a marker.
 struct Reader {
-    const File file;
-    int at, end;
-    int held = 0, beyond = 0;  // bits in `bits`, and how many were taken from past the end
+    const unsigned* window;
+    int at, end, length;          // bytes of the window: the next, the piece's end, the file's
+    unsigned long long bits = 0;  // from the top
+    int held = 0, beyond = 0;     // how many there are, and how many were taken from past the end
     int marker = 0;
-    int cached = -1;
-    unsigned long long bits = 0, cache = 0;
 
-    __device__ int byte(int index) {
-        if (index >= file.length) return 0xFF;
-        if (index / 8 != cached) cache = reinterpret_cast<const unsigned long long*>(file.data)[cached = index / 8];
-        return cache >> index % 8 * 8 & 0xFF;
+    __device__ int byte(int index) const {
+        return index < length ? reinterpret_cast<const unsigned char*>(window)[index] : 0xFF;
     }
 
     __device__ void fill() {
+        if (held >= 32) return;
+        const unsigned word = __byte_perm(window[at / 4], window[at / 4 + 1], 0x0123 + at % 4 * 0x1111);
+        const bool has_ff = (~word - 0x01010101) & word & 0x80808080;
+        if (!has_ff && at + 4 <= length) {
+            bits |= (unsigned long long)word << 32 - held;
+            held += 32, at += 4, beyond += 8 * min(max(at - end, 0), 4);
+        }
         while (held < 32 && !marker) {
-            const int next = byte(at);
+            const unsigned long long next = byte(at);
             if (next == 0xFF && (marker = byte(at + 1))) return;
-            bits = bits << 8 | next, held += 8, beyond += at >= end ? 8 : 0;
-            at += next == 0xFF ? 2 : 1;
+            bits |= next << 56 - held;
+            held += 8, beyond += at >= end ? 8 : 0, at += next == 0xFF ? 2 : 1;
         }
     }
 
-    __device__ unsigned peek() const { return (bits << 16 | 0xFFFF) >> held & 0xFFFF; }
+    __device__ void drop(int count) { bits <<= count, held -= count; }
 };
 
 // Where the reading stands as it passes from one piece to the next.
@@ -148,40 +167,38 @@ struct alignas(4) State {
 struct Reading {
     State state;
     int blocks;  // finished since the start of the picture; or, while guessing, of the piece
-    bool sound;  // means nothing while guessing
+    bool sound;  // a guess calls every marker unsound, since it cannot tell where one is due
 };
 
 template <bool GUESSING>
 __device__ Reading read_piece(const Scan& scan, Reader reader, State entry, int blocks) {
+    const int order = scan.order, mcu_blocks = scan.mcu_blocks, interval = scan.interval;
     int block = entry.block, coefficient = entry.coefficient;
     bool restarted = entry.restarted, sound = true;
     reader.fill();
-    reader.held -= min(int(entry.skip), reader.held);
+    reader.drop(min(int(entry.skip), reader.held));
     while ((reader.at < reader.end || reader.held > reader.beyond) && (GUESSING || blocks < scan.blocks)) {
         reader.fill();
         const bool ac = coefficient > 0, between_mcus = !ac && block == 0;
-        const unsigned code = scan.tables[scan.component[block]][ac].lookup(reader.peek());
-        const int run = code >> 4 & 15, size = code & 15, length = (code >> 8) + size;
-        if (length > reader.held) {  // what is left before a marker can only be padding
+        const Step step = scan.tables[order >> 2 * block & 3][ac].lookup(reader.bits >> 48, ac);
+        if (step.bits > reader.held) {  // what is left before a marker can only be padding
             sound &= between_mcus && reader.held < 8;
-            reader.held = block = coefficient = 0;
+            reader.drop(reader.held), block = coefficient = 0;
             if (reader.at >= reader.end) break;
-            sound &= !GUESSING && scan.interval && !restarted &&
-                     reader.marker == RST0 + (blocks / scan.interval + 7) % 8;
+            sound &= !GUESSING && interval && !restarted && reader.marker == RST0 + (blocks / interval + 7) % 8;
             reader.at += 2, reader.marker = 0, restarted = true;
             continue;
         }
-        if (!GUESSING && between_mcus)
-            sound &= restarted == (scan.interval && blocks && blocks % scan.interval == 0);
-        reader.held -= length, restarted = false;
-        const bool end_of_block = ac && size == 0 && run != 15;
-        coefficient = !ac ? 1 : end_of_block ? 64 : coefficient + run + 1;
-        sound &= coefficient <= 64 && (ac ? size <= 10 && !(end_of_block && run) : size <= 11 && !run);
-        if (coefficient >= 64) coefficient = 0, block = block + 1 < scan.mcu_blocks ? block + 1 : 0, ++blocks;
+        if (!GUESSING && between_mcus) sound &= restarted == (interval && blocks && blocks % interval == 0);
+        reader.drop(step.bits), restarted = false, coefficient += step.coefficients;
+        sound &= coefficient <= 64 || step.coefficients == END_OF_BLOCK;
+        if (coefficient >= 64) coefficient = 0, block = block + 1 < mcu_blocks ? block + 1 : 0, ++blocks;
     }
     using Byte = unsigned char;
     return {{Byte(reader.beyond - reader.held), Byte(block), Byte(coefficient), restarted}, blocks, sound};
 }
+
+extern __shared__ unsigned window[];  // WINDOW + MARGIN bytes
 
 extern "C" __global__ void __launch_bounds__(THREADS) scan_check(File* files) {
     __shared__ Scan scan;
@@ -191,30 +208,44 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_check(File* files) {
     const int thread = threadIdx.x;
     if (thread == 0) read_header(file, scan), files[blockIdx.x].whole = false;
     __syncthreads();
-    if (!scan.start || scan.start >= file.length) return;
+    if (!scan.start) return;
     build_tables(file, scan);
 
-    const int piece = max(LEAST_PIECE, (file.length - scan.start + THREADS - 1) / THREADS);
-    const int begin = min(scan.start + thread * piece, file.length);
-    const bool stuffed = thread && file.data[begin - 1] == 0xFF;  // the byte is its neighbour's
-    const Reader reader{file, begin + stuffed, min(begin + piece, file.length)};
-
-    State entry = entries[thread] = {};
-    bool stale = true;
-    for (int round = 0; __syncthreads_or(stale); ++round) {
-        if (round > 4 + PATIENCE / piece) return;
-        if (stale) {
-            const Reading guess = read_piece<true>(scan, reader, entry, 0);
-            entries[thread + 1] = guess.state, counts[thread] = guess.blocks;
-        }
+    State carried = {};
+    int finished = 0, patience = PATIENCE;
+    for (int start = scan.start; finished < scan.blocks; start += WINDOW, patience += PATIENCE / 8) {
+        if (start >= file.length) return;
+        const int base = (start - 1) / 4 * 4, length = file.length - base;
+#pragma unroll 8
+        for (int i = thread; 4 * i < min(WINDOW + MARGIN, length); i += THREADS)
+            window[i] = reinterpret_cast<const unsigned*>(file.data + base)[i];
+        State entry = entries[thread] = thread ? State{} : carried;
         __syncthreads();
-        stale = entries[thread] != entry && begin < file.length;
-        entry = entries[thread];
-    }
 
-    int before = 0;
-    for (int i = 0; i < thread; ++i) before += counts[i];
-    const Reading reading = read_piece<false>(scan, reader, entry, before);
-    const bool faulty = __syncthreads_or(!reading.sound);
-    if (!faulty && reading.blocks >= scan.blocks) files[blockIdx.x].whole = true;
+        const int begin = min(start - base + thread * PIECE, length);
+        Reader reader{window, begin, min(begin + PIECE, length), length};
+        // A byte after 0xFF goes with it.
+        reader.at += base + begin > scan.start && reader.byte(begin - 1) == 0xFF;
+        Reading reading;
+        for (bool stale = true; __syncthreads_or(stale);) {
+            if (--patience < 0) return;  // the CPU will decide
+            if (stale) reading = read_piece<true>(scan, reader, entry, 0), entries[thread + 1] = reading.state;
+            __syncthreads();
+            stale = entries[thread] != entry && begin < length;
+            entry = entries[thread];
+        }
+
+        counts[thread] = reading.blocks;
+        for (int step = 1; step < THREADS; step *= 2) {  // to their running sums
+            __syncthreads();
+            const int earlier = thread >= step ? counts[thread - step] : 0;
+            __syncthreads();
+            counts[thread] += earlier;
+        }
+        const int before = finished + counts[thread] - reading.blocks;
+        if (scan.interval || !reading.sound) reading = read_piece<false>(scan, reader, entry, before);
+        if (__syncthreads_or(!reading.sound)) return;
+        carried = entries[THREADS], finished += counts[THREADS - 1];
+    }
+    files[blockIdx.x].whole = true;
 }

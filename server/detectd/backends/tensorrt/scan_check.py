@@ -14,15 +14,15 @@ SOURCE = Path(__file__).with_suffix(".cu")
 FILE = np.dtype([("data", np.uint64), ("length", np.int32), ("whole", np.int32)])
 # For one batch's files. The most pixels that a batch may have take about a third of it.
 ROOM = 32 << 20
-_THREADS = 256
-_ALIGNMENT = 8
+_THREADS, _SHARED = 512, 512 * 132 + 32  # THREADS, and WINDOW + MARGIN
+_ALIGNMENT = 4
 
 
 class ScanCheck:
     """For one thread at a time, on which the CUDA context must be current."""
 
     def __init__(self, most: int) -> None:
-        self._kernel, self._stream = Kernel(SOURCE, "scan_check"), new_stream()
+        self._kernel, self._stream = Kernel(SOURCE, "scan_check", _SHARED), new_stream()
         self._first = most * FILE.itemsize  # the table goes before the files, in the same copy
         self._host = cuda.pagelocked_empty(self._first + ROOM, np.uint8)
         self._device = cuda.mem_alloc(self._host.nbytes)
