@@ -3,12 +3,14 @@
     python -m benchmarks.cpu [CAFFE_MODEL_FOLDER ...]
 
 res10 is always timed. Needs wrk and the `test` extra. The load generator shares the cores
-with the server, and its time counts against detectd. OpenCV is timed in two ways: as one loop
-with its own threads, which is how it is used, and as a loop on each core, which is its best.
+with the server, and its time counts against detectd. OpenCV is timed in two ways. "Stock" is
+one loop with OpenCV's own threads. "Tuned" is a loop on each core, with glibc keeping freed frames
+for reuse as it does in the server.
 """
 
 import argparse
 import multiprocessing
+import os
 import re
 import subprocess
 import tempfile
@@ -16,6 +18,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -29,6 +32,7 @@ from tests.support import encode, photo, res10
 
 SIZES = {"480p": (640, 480), "1080p": (1920, 1080)}
 CLIENTS_PER_CORE = 8
+KEEP_FRAMES = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 POST = 'wrk.method = "POST"; wrk.body = io.open([[{}]], "rb"):read("*a")'
 
 
@@ -68,9 +72,13 @@ def loop(folder: Path, spec: InputSpec, frame: bytes, threads: int, seconds: int
     return Speed(count / elapsed, (time.process_time() - cpu) / count)
 
 
-def time_opencv(folder: Path, spec: InputSpec, frame: bytes, loops: int, seconds: int) -> Speed:
+def time_opencv(folder: Path, spec: InputSpec, frame: bytes, tuned: bool, seconds: int) -> Speed:
+    loops = resources.cores() if tuned else 1
     arguments = (folder, spec, frame, resources.cores() // loops, seconds)
-    with ProcessPoolExecutor(loops, multiprocessing.get_context("spawn")) as pool:
+    with (
+        patch.dict(os.environ, KEEP_FRAMES if tuned else {}),
+        ProcessPoolExecutor(loops, multiprocessing.get_context("spawn")) as pool,
+    ):
         futures = [pool.submit(loop, *arguments) for _ in range(loops)]
         rates, cpus = zip(*(future.result() for future in futures), strict=True)
     return Speed(sum(rates), sum(cpus) / loops)
@@ -115,7 +123,7 @@ def main() -> None:
     cores, seconds = resources.cores(), options.seconds
 
     print(f"Images/s (CPU ms an image) on {cores} cores, against OpenCV {cv2.__version__}\n")
-    print("| model | frames | detectd | OpenCV | ratio | OpenCV, a loop a core | ratio |")
+    print("| model | frames | detectd | stock OpenCV | ratio | tuned OpenCV | ratio |")
     print("|---" * 7 + "|")
     for folder in (res10(), *options.models):
         spec = load_model(str(folder)).info.input
@@ -126,8 +134,8 @@ def main() -> None:
                 rounds = [
                     (
                         time_server(server, frame, seconds),
-                        time_opencv(folder, spec, frame, 1, seconds),
-                        time_opencv(folder, spec, frame, cores, seconds),
+                        time_opencv(folder, spec, frame, tuned=False, seconds=seconds),
+                        time_opencv(folder, spec, frame, tuned=True, seconds=seconds),
                     )
                     for _ in range(options.rounds)
                 ]
