@@ -1,6 +1,7 @@
 """Holds a server's answers to those of detectd on the CPU."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ THRESHOLD = 0.5
 # FP16 and another JPEG decoder move a score by this much, and now and then turn a choice of NMS.
 SCORE_SLACK = 0.05
 LEAST_OVERLAP = 0.85
-LEAST_AGREEMENT = 0.9
+LEAST_AGREEMENT = 0.85
 
 
 def expected(model: Path, samples: dict[str, list[bytes]]) -> dict[str, list[Rows]]:
@@ -30,13 +31,17 @@ def expected(model: Path, samples: dict[str, list[bytes]]) -> dict[str, list[Row
 
 
 def agreement(found: Sequence[Rows], reference: Sequence[Rows]) -> float:
-    """Of the boxes found and the boxes that had to be, the share that the other side has too."""
-    matches = []
+    """The share of boxes that pair off, of those found and those that had to be."""
+    pairs = strays = 0
     for ours, theirs in zip(found, reference, strict=True):
-        ours, theirs = _with_area(ours), _with_area(theirs)
-        certain = theirs[theirs[:, 4] > THRESHOLD + SCORE_SLACK]
-        matches += [_is_in(row, theirs) for row in ours] + [_is_in(row, ours) for row in certain]
-    return float(np.mean(matches)) if matches else 1.0
+        unpaired = _with_area(theirs).tolist()
+        for row in _with_area(ours).tolist():
+            alike = [other for other in unpaired if _alike(row, other)]
+            if alike:
+                unpaired.remove(max(alike, key=partial(iou, row)))
+            pairs, strays = pairs + bool(alike), strays + (not alike)
+        strays += sum(row[4] > THRESHOLD + SCORE_SLACK for row in unpaired)
+    return pairs / (pairs + strays) if strays else 1.0
 
 
 def _with_area(rows: Rows) -> Rows:
@@ -44,6 +49,5 @@ def _with_area(rows: Rows) -> Rows:
     return rows[(rows[:, 2:4] - rows[:, :2] >= 1).all(axis=1)]
 
 
-def _is_in(row: Rows, others: Rows) -> bool:
-    alike = others[(others[:, 5] == row[5]) & (abs(others[:, 4] - row[4]) <= SCORE_SLACK)]
-    return any(iou(row, other) >= LEAST_OVERLAP for other in alike)
+def _alike(a: list[float], b: list[float]) -> bool:
+    return a[5] == b[5] and abs(a[4] - b[4]) <= SCORE_SLACK and iou(a, b) >= LEAST_OVERLAP

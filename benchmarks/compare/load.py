@@ -45,11 +45,13 @@ def _wrk(post: Post, images: Path, clients: int, seconds: float) -> dict[str, An
     if wrk.returncode:
         raise RuntimeError(f"wrk ended with status {wrk.returncode}: {output}")
     report = json.loads(output.splitlines()[-1])
+    errors = report["errors"]
     return {
-        "images_per_second": (report["replies"] - report["refused"]) / report["seconds"],
+        "images_per_second": (report["replies"] - errors["status"]) / report["seconds"],
         "median_ms": report["median_ms"],
         "p99_ms": report["p99_ms"],
-        "errors": report["refused"] + report["lost"],
+        "errors": sum(errors.values()),
+        "error_kinds": {kind: count for kind, count in errors.items() if count} or None,
         "load_cores": (_cpu_of_children() - before) / report["seconds"],
         "seconds": report["seconds"],
     }

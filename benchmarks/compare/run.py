@@ -116,6 +116,8 @@ class Run:
         counters = server.counters()
         before = {name: usage.cpu_seconds(group) for name, group in groups.items()}
         result = load.run(dialect, folder, cell.clients, self._seconds)
+        if not result["images_per_second"]:
+            raise RuntimeError(f"no good reply came in time: {result}")
         for name, group in groups.items():
             result[f"{name}_cores"] = (usage.cpu_seconds(group) - before[name]) / result["seconds"]
         self._say(f"{server.name} {cell}: {result['images_per_second']:,.0f} images/s")

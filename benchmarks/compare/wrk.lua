@@ -9,7 +9,9 @@ end
 
 function init(paths)
   for index, path in ipairs(paths) do
-    requests[index] = assert(io.open(path, "rb")):read("*a")
+    local file = assert(io.open(path, "rb"))
+    requests[index] = file:read("*a")
+    file:close()  -- wrk cannot connect once its descriptors pass three times its connections
   end
 end
 
@@ -21,8 +23,9 @@ end
 function done(summary, latency)
   local errors = summary.errors
   print(string.format(
-    '{"seconds": %f, "replies": %d, "refused": %d, "lost": %d, "median_ms": %f, "p99_ms": %f}',
-    summary.duration / 1e6, summary.requests, errors.status,
-    errors.connect + errors.read + errors.write + errors.timeout,
-    latency:percentile(50) / 1e3, latency:percentile(99) / 1e3))
+    '{"seconds": %f, "replies": %d, "median_ms": %f, "p99_ms": %f, "errors": '
+      .. '{"status": %d, "connect": %d, "read": %d, "write": %d, "timeout": %d}}',
+    summary.duration / 1e6, summary.requests,
+    latency:percentile(50) / 1e3, latency:percentile(99) / 1e3,
+    errors.status, errors.connect, errors.read, errors.write, errors.timeout))
 end

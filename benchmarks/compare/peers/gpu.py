@@ -14,7 +14,7 @@ from benchmarks.compare.peers.setup import CANDIDATES, MAX_CANDIDATES, Setup
 from detectd.backends.base import JOB
 from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.engine import Engine
-from detectd.backends.tensorrt.jpeg import Decoders
+from detectd.backends.tensorrt.jpeg import Decoders, HardwareDecoder
 from detectd.models.info import InputSpec
 from detectd_plugins.cuda import Kernel, check
 
@@ -38,9 +38,11 @@ class GpuNetwork:
         self._buckets = [*(size for size in BUCKETS if size < most), most]
         with self._gpu.current():
             self._stream = new_stream()
-            self._decoders = Decoders(lanes=0) if setup.decoder == "nvjpeg" else None
-            if self._decoders and not self._decoders.hardware:
-                raise RuntimeError(f"the {self._gpu.name} has no hardware JPEG decoder")
+            if setup.decoder == "nvjpeg":
+                library = Decoders(0)
+                if not library.hardware:
+                    raise RuntimeError(f"the {self._gpu.name} has no hardware JPEG decoder")
+                self._decoder = HardwareDecoder(library)
             self._resize = Kernel(SOURCE, "resize", **macros(spec))
             self._engine = Engine(setup.network.read_bytes(), self._gpu.name)
 
@@ -89,13 +91,11 @@ class GpuNetwork:
             self._pixels = cuda.mem_alloc(self._slot * len(self._table))
 
     def _decode(self, files: list[bytes], table: NDArray[np.void]) -> None:
-        assert self._decoders
         jobs = np.zeros(len(files), JOB)
         jobs["address"] = [np.frombuffer(file, np.uint8).ctypes.data for file in files]
         jobs["length"] = [len(file) for file in files]
-        with self._decoders.lend(jobs) as decoder:
-            if refused := decoder.decode(jobs, table, self._stream):
-                raise RuntimeError(f"nvJPEG refused {len(refused)} of {len(files)} files")
+        if refused := self._decoder.decode(jobs, table, self._stream):
+            raise RuntimeError(f"nvJPEG refused {len(refused)} of {len(files)} files")
 
     def _capture(self, batch: int) -> Any:
         stream = self._stream

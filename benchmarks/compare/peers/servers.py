@@ -59,6 +59,7 @@ class Peer(Contender):
             VARIABLE: self.setup.model_dump_json(),
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, reversed(libraries))),  # libpython
+            "CUDA_DEVICE_MAX_CONNECTIONS": "8",  # CUDA's default, which detectd would raise
             "OPENBLAS_NUM_THREADS": "1",
         }
         with self._log.open("ab") as log:
