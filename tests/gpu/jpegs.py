@@ -1,5 +1,7 @@
 """Baseline JPEGs, whole and damaged in ways that their headers do not show."""
 
+from functools import cache
+
 import numpy as np
 
 from tests.support import encode, photo
@@ -7,6 +9,7 @@ from tests.support import encode, photo
 END = b"\xff\xd9"
 
 
+@cache
 def whole():
     coffee, noise = photo("coffee"), np.random.default_rng(0).integers(0, 256, (333, 517, 3), "u1")
     plain = encode(coffee)

@@ -1,17 +1,21 @@
 """No answer may come from another request's pixels, whatever nvJPEG makes of a file."""
 
+import io
+import math
+from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from detectd.backends import open_backend
 from detectd.backends.base import JOB, UNDECODED, BackendOptions, Decoder
 from detectd.backends.jobs import as_jpeg
+from detectd.backends.tensorrt import preprocess
+from detectd.errors import DetectdError
 from detectd.images.header import read_header
 from tests.gpu import jpegs
-from tests.images.boxes import assert_agree
 from tests.support import encode, photo, res10
 
 
@@ -22,48 +26,104 @@ def backend():
     opened.close()
 
 
+@pytest.fixture(params=[Decoder.NVJPEG_HARDWARE, Decoder.CUDA], ids=lambda kind: kind.name)
+def kind(request, backend):
+    """Keeps the decoders that would be chosen before this kind busy."""
+    with backend.gpu.current(), ExitStack() as busy:
+        lend = partial(backend.decoders.lend, backend.executor.stream)
+        while True:
+            with lend() as decoder:
+                if decoder.kind == request.param:
+                    break
+            if decoder.kind == Decoder.CUDA:
+                pytest.skip("this GPU has no hardware decoder")
+            busy.enter_context(lend())
+        yield request.param
+
+
 def jobs_for(files):
     payloads = [as_jpeg(file, read_header(file), 1 << 30) for file in files]
     return np.array([p.job(np.frombuffer(p.data, "u1").ctypes.data, 0.5) for p in payloads], JOB)
 
 
-@pytest.mark.gpu
-def test_every_whole_file_is_decoded_on_the_gpu(backend):
-    files = jpegs.whole()
-    outcome = backend.lanes[0].run(jobs_for(files.values()))
-    assert [name for name, n in zip(files, outcome.counts, strict=True) if n == UNDECODED] == []
-    assert Decoder.CPU not in outcome.decoders
+def decode(backend, files):
+    """Each file's pixels, or None where it is handed back."""
+    import pycuda.driver as cuda
+
+    from detectd.backends.tensorrt.jpeg.files import Files
+
+    jobs, stream = jobs_for(files), backend.executor.stream
+    shapes = [(height, width, 3) for height, width in jobs[["height", "width"]].tolist()]
+    buffers = [cuda.mem_alloc(math.prod(shape)) for shape in shapes]
+    pictures = np.zeros(len(jobs), preprocess.PICTURE)
+    pictures["pixels"], pictures["pitch"] = [*map(int, buffers)], 3 * jobs["width"]
+    staged = Files(len(jobs))
+    with backend.decoders.lend(stream) as decoder:
+        refused = decoder.decode(jobs, pictures, staged, stream)
+    stream.synchronize()
+    return [
+        cuda.from_device(buffers[i], shapes[i], np.uint8) if sound and i not in refused else None
+        for i, sound in enumerate(staged.sound())
+    ]
 
 
 @pytest.mark.gpu
-def test_a_damaged_file_is_handed_back_and_its_neighbours_are_unharmed(backend):
+def test_whole_files_give_libjpegs_pixels(backend, kind):
+    files = dict(jpegs.whole())
+    # More pixels than the kernels take at once, so that they go in several rounds.
+    files |= {f"photo {i}": encode(photo("chelsea"), size=(4000, 3000 - i)) for i in range(3)}
+    for (name, file), pixels in zip(files.items(), decode(backend, files.values()), strict=True):
+        assert pixels is not None, name
+        error = np.abs(pixels.astype(np.int16) - Image.open(io.BytesIO(file)).convert("RGB"))
+        assert error.mean() < 0.5, name
+        assert kind != Decoder.CUDA or error.max() <= 4, name
+
+
+@pytest.mark.gpu
+def test_a_file_with_random_damage_never_shows_an_earlier_picture(backend, kind):
+    """Decoded after two different pictures, it must come out the same, or not at all."""
+    random, file = np.random.default_rng(0), jpegs.whole()["restart each row"]
+    size, mutants = photo("coffee").shape[1::-1], []
+    while len(mutants) < 280:
+        mutant = bytearray(file if len(mutants) % 2 else jpegs.whole()["4:2:0"])
+        mutant[random.integers(2, 700 if len(mutants) % 4 < 2 else len(mutant))] = random.integers(
+            256
+        )
+        with suppress(DetectdError):
+            header = read_header(bytes(mutant))
+            if header.baseline and (header.width, header.height) == size:
+                mutants.append(bytes(mutant))
+    earlier = [encode(photo(name), size=size, quality=50) for name in ("astronaut", "chelsea")]
+    outcomes = set()
+    for batch in (mutants[start : start + 14] for start in range(0, len(mutants), 14)):
+        first, second = (
+            decode(backend, [other] * 14) and decode(backend, batch) for other in earlier
+        )
+        np.testing.assert_equal(first, second)
+        outcomes.update(pixels is None for pixels in first)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.gpu
+def test_a_damaged_file_is_handed_back_and_its_neighbours_are_unharmed(backend, kind):
     face = encode(photo("astronaut"))
     (expected,) = backend.lanes[0].run(jobs_for([face])).rows[:, :1].tolist()
     for name, file in jpegs.damaged().items():
         outcome = backend.lanes[0].run(jobs_for([face, file, face]))
         assert outcome.counts.tolist() == [1, UNDECODED, 1], name
+        assert set(outcome.decoders) == {kind}
         np.testing.assert_allclose(outcome.rows[[0, 2], :1], [expected] * 2, atol=0.002)
-
-
-@pytest.mark.gpu
-def test_the_cuda_decoder_takes_long_files_while_the_hardware_is_busy(backend):
-    large = encode(photo("astronaut"), size=(1400, 1400), quality=95)
-    jobs, lane = jobs_for([large, large[: len(large) // 2] + jpegs.END, large]), backend.lanes[0]
-    expected = lane.run(jobs).rows[0, :1].tolist()
-    lend = partial(backend.decoders.lend, jobs, backend.executor.stream)
-    with backend.gpu.current(), lend(), lend():
-        outcome = lane.run(jobs)
-    assert set(outcome.decoders) == {Decoder.NVJPEG_CUDA}
-    assert outcome.counts.tolist() == [1, UNDECODED, 1]
-    assert_agree(outcome.rows[2, :1].tolist(), expected)
 
 
 @pytest.mark.parametrize("arch", [75, 90, 120])
 def test_the_image_kernels_compile_without_a_gpu(arch):
     cuda = pytest.importorskip("detectd_plugins.cuda", reason="needs NVRTC, from the cuda extra")
-    from detectd.backends.tensorrt import preprocess
     from tests.gpu.test_engine_files import stored
 
-    scan_check = Path(preprocess.SOURCE).with_name("scan_check.cu")
-    for source, macros in ((preprocess.SOURCE, preprocess.macros(stored())), (scan_check, {})):
+    folder = preprocess.SOURCE.parent / "jpeg"
+    for source, macros in (
+        (preprocess.SOURCE, preprocess.macros(stored())),
+        (folder / "scan.cu", {"KEEP": True}),
+        (folder / "pixels.cu", {}),
+    ):
         assert cuda.compile_cubin(source, arch, **macros).startswith(b"\x7fELF")

@@ -34,7 +34,7 @@ UNDECODED = -1
 class Decoder(IntEnum):
     CPU = 0
     NVJPEG_HARDWARE = 1
-    NVJPEG_CUDA = 2
+    CUDA = 2
 
 
 class LayerTime(NamedTuple):

@@ -10,7 +10,7 @@ from detectd.backends.base import BackendOptions, Lane
 from detectd.backends.tensorrt import probe
 from detectd.backends.tensorrt.device import Gpu
 from detectd.backends.tensorrt.execute import Executor
-from detectd.backends.tensorrt.jpeg import Decoders
+from detectd.backends.tensorrt.jpeg.decoders import Decoders
 from detectd.backends.tensorrt.lane import JPEG_PIXELS, Network, TensorRTLane
 from detectd.backends.tensorrt.program import REBUILD, Program
 from detectd.backends.tensorrt.runtime import RELEASE, RTX, load_plugins

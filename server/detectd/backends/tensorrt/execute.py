@@ -102,9 +102,9 @@ class Executor:
             totals[layers, plugin] += seconds
         return [LayerTime(*key, seconds) for key, seconds in totals.items()]
 
-    def read(self, name: str) -> NDArray[Any]:
-        """The first image's part of a tensor that the last step reads or writes."""
-        array = np.empty(*self.type(name, 1))
+    def read(self, name: str, batch: int) -> NDArray[Any]:
+        """A copy of a tensor that the last step reads or writes."""
+        array = np.empty(*self.type(name, batch))
         self.stream.synchronize()
         cuda.memcpy_dtoh(array, self.addresses[name])
         return array

@@ -7,7 +7,6 @@ one after another. So the network's tensors, contexts and graphs exist only once
 import threading
 import time
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import pycuda.driver as cuda
@@ -18,8 +17,8 @@ from detectd.backends.base import UNDECODED, Decoder, Outcome
 from detectd.backends.tensorrt import preprocess
 from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.execute import Executor
-from detectd.backends.tensorrt.jpeg import Decoders
-from detectd.backends.tensorrt.scan_check import ScanCheck
+from detectd.backends.tensorrt.jpeg.decoders import Decoders
+from detectd.backends.tensorrt.jpeg.files import Files, pack
 from detectd.errors import BackendError
 from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
 from detectd_plugins.cuda import Kernel, check
@@ -50,7 +49,7 @@ class TensorRTLane:
         spec = self._spec = executor.program.info.input
         most = executor.max_batch
         self._stream = new_stream()
-        self._scan_check = ScanCheck(most)
+        self._files = Files(most)
         self._room = 3 * (JPEG_PIXELS + most * spec.width * spec.height) + most * _ALIGNMENT
         self._pixels = cuda.mem_alloc(self._room)
         self._pictures = cuda.pagelocked_zeros(most, preprocess.PICTURE)
@@ -73,11 +72,11 @@ class TensorRTLane:
             if len(jpegs) < count:
                 self._upload(jobs, pictures)
             if len(jpegs):
-                encoded = jobs[jpegs]
-                with network.decoders.lend(encoded, self._stream) as decoder:
-                    refused = decoder.decode(encoded, pictures[jpegs], self._stream)
+                with network.decoders.lend(self._stream) as decoder:
+                    refused = decoder.decode(
+                        jobs[jpegs], pictures[jpegs], self._files, self._stream
+                    )
                 decoders[jpegs] = decoder.kind
-                self._scan_check.start(encoded)
 
             # A small batch joins the network's queue at once, so that Python works while the GPU
             # decodes. A large one would hold that queue up: it sleeps here until it is decoded.
@@ -95,7 +94,7 @@ class TensorRTLane:
 
             self._spec.unplace(outcome.rows[:, : outcome.counts.max()], pictures["placed"])
             if len(jpegs):
-                sound = self._scan_check.whole(len(jpegs))
+                sound = self._files.sound()
                 sound[refused] = False
                 outcome.counts[jpegs[~sound]] = UNDECODED
             if profile:
@@ -103,6 +102,7 @@ class TensorRTLane:
         return outcome
 
     def close(self) -> None:
+        self._files.close()
         self._pixels.free()
 
     def _describe(self, jobs: NDArray[np.void]) -> tuple[NDArray[np.void], int]:
@@ -116,11 +116,10 @@ class TensorRTLane:
         turned = jobs["orientation"][:, None] >= 5
         pictures["placed"] = self._spec.place(np.where(turned, sizes[:, ::-1], sizes))
 
-        lengths = -(-3 * width.astype(np.int64) * height // _ALIGNMENT) * _ALIGNMENT
-        ends = lengths.cumsum()
+        starts, ends = pack(3 * width.astype(np.int64) * height, _ALIGNMENT)
         if ends[-1] > self._room:
             raise BackendError(f"a batch of {ends[-1]} bytes of pixels is more than a lane holds")
-        pictures["pixels"] = int(self._pixels) + ends - lengths
+        pictures["pixels"] = int(self._pixels) + starts
         cuda.memcpy_htod_async(self._device_pictures, pictures, self._stream)
         return pictures, int(ends[-1])
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from detectd.backends.tensorrt.program import Program
 from detectd.models.model import IMAGE
-from detectd_plugins.cuda import C_TYPES
 
 SOURCE = Path(__file__).with_suffix(".cu")
 THREADS = 256
@@ -27,6 +26,8 @@ PICTURE = np.dtype(  # struct Picture in preprocess.cu
 
 
 def macros(program: Program) -> dict[str, Any]:
+    from detectd_plugins.cuda import C_TYPES
+
     spec = program.info.input
     return {
         "ELEMENT": C_TYPES[program.tensors[IMAGE].dtype],

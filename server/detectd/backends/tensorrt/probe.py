@@ -18,24 +18,25 @@ _FRAME = (640, 480)
 
 
 def check(executor: Executor, lane: Lane) -> None:
-    """Run the probe through the largest and the smallest graph, as a request would go."""
+    """Run the probe through the graph of every batch size, as a request would go."""
     program = executor.program
     picture, head = np.ascontiguousarray(program.probe.picture), program.head
     height, width, _ = picture.shape
     job = (picture.ctypes.data, picture.nbytes, width, height, 0.0, False, 1)
-    for count in (executor.max_batch, 1):
+    for count in (executor.max_batch, *executor.buckets[-2::-1]):
         outcome = lane.run(np.array([job] * count, JOB))
         for name, expected in program.probe.expected.items():
-            found = executor.read(name).astype(np.float32).reshape(expected.shape)
-            error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-6)
+            found = executor.read(name, count).reshape(count, -1).astype(np.float32)
+            errors = np.linalg.norm(found - expected.ravel(), axis=1)
+            error = errors.max() / (np.linalg.norm(expected) + 1e-6)
             if not error <= _TOLERANCE:  # NaN too
                 advice = "try --precision fp32" if program.precision == "fp16" else "rebuild it"
                 raise ModelError(
-                    f"{program.info.name} fails its self-check: on the GPU, {name} differs from "
-                    f"the CPU's by {error:.0%}; {advice}"
+                    f"{program.info.name} fails its self-check: on the GPU, in a batch of {count}, "
+                    f"{name} differs from the CPU's by {error:.0%}; {advice}"
                 )
     # NMS jumps at near ties, so DetectionOutput is held to its reference on the GPU's own inputs.
-    rows, _ = head.plugin.reference(*map(executor.read, head.inputs))
+    rows, _ = head.plugin.reference(*(executor.read(name, 1) for name in head.inputs))
     if not _same_scores(outcome.rows[0], rows[0]):
         raise ModelError(
             f"{program.info.name} fails its self-check: {head.name} gives other scores on the "

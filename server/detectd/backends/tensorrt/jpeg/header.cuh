@@ -1,0 +1,137 @@
+// Reads a baseline JPEG's segments (ITU-T T.81, annex B), and builds its Huffman tables.
+#pragma once
+
+enum Marker { SOF0 = 0xC0, DHT = 0xC4, RST0 = 0xD0, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD };
+constexpr int MOST_SEGMENTS = 512;
+
+struct File {  // FILE in files.py
+    const unsigned char* data;  // 16-byte aligned
+    unsigned char* rgb;
+    short* coefficients;        // 64 for each block, in the scan's order
+    int length, width, height;
+    // The rest is written here.
+    int sound;          // whether the scan holds the whole picture
+    int components;     // gray, or luma and two chromas with one block each in an MCU
+    int across, down;   // luma blocks in an MCU
+    int columns;        // of MCUs
+    int blocks;
+    int quantizers[3];  // where each component's table is in `data`
+
+    __device__ int mcu_blocks() const { return across * down + components - 1; }
+    __device__ int component(int block) const { return max(block - across * down + 1, 0); }
+};
+
+// The place of each coefficient in its block, which is stored column by column.
+__device__ const unsigned char UNZIGZAG[64] = {
+    0,  8,  1,  2,  9,  16, 24, 17, 10, 3,  4,  11, 18, 25, 32, 40, 33, 26, 19, 12, 5,  6,
+    13, 20, 27, 34, 41, 48, 56, 49, 42, 35, 28, 21, 14, 7,  15, 22, 29, 36, 43, 50, 57, 58,
+    51, 44, 37, 30, 23, 31, 38, 45, 52, 59, 60, 53, 46, 39, 47, 54, 61, 62, 55, 63};
+
+// What a code does, in 16 bits.
+struct Step {
+    static constexpr int END_OF_BLOCK = 64, ILLEGAL = 127;  // as `coefficients`
+    unsigned short bits : 5;          // that it takes, with its value
+    unsigned short value_bits : 4;
+    unsigned short coefficients : 7;  // that it covers
+};
+
+struct Table {
+    static constexpr int QUICK_BITS = 10;  // codes up to this long take one lookup
+    Step quick[1 << QUICK_BITS];           // no bits for longer codes
+    unsigned limits[16];                   // one past the last code of each length, as 16 bits
+    int offsets[16];                       // from a code of each length to its symbol's index
+    unsigned char symbols[256];
+
+    template <int SHORTEST, int LONGEST>
+    __device__ Step search(unsigned bits, bool ac) const {
+        int length = SHORTEST;
+#pragma unroll
+        for (int i = SHORTEST; i <= LONGEST; ++i) length += bits >= limits[i - 1];
+        if (length > LONGEST) return {LONGEST == 16 ? 16 : 0, 0, Step::ILLEGAL};
+        const int symbol = symbols[offsets[length - 1] + (bits >> 16 - length) & 255];
+        const int run = symbol >> 4, size = symbol & 15;
+        const bool legal = ac ? size <= 10 && (size || run % 15 == 0) : symbol <= 11;
+        Step step;
+        step.bits = length + size, step.value_bits = size;
+        step.coefficients = !legal ? Step::ILLEGAL : ac && !symbol ? Step::END_OF_BLOCK : run + 1;
+        return step;
+    }
+
+    __device__ Step lookup(unsigned bits, bool ac) const {
+        const Step step = quick[bits >> 32 - QUICK_BITS];
+        return step.bits ? step : search<QUICK_BITS + 1, 16>(bits >> 16, ac);
+    }
+};
+
+struct Scan {
+    int start;          // of the entropy-coded bytes; 0 if the header is not one that we take
+    int interval;       // blocks between restart markers
+    int sources[3][2];  // where each component's DC and AC tables are defined
+    Table tables[3][2];
+};
+
+// For one thread.
+__device__ void read_header(File& file, Scan& scan) {
+    const auto byte = [data = file.data, length = file.length](int at) { return at < length ? data[at] : 0; };
+    const auto word = [&](int at) { return byte(at) << 8 | byte(at + 1); };
+    int huffman[2][4] = {}, quantizers[4] = {}, frame = 0, restart = 0, at = 2;
+    scan.start = 0;
+    for (int segments = 0; byte(at) == 0xFF && byte(at + 1) != SOS; at += 2 + word(at + 2)) {
+        if (++segments > MOST_SEGMENTS) return;
+        const int marker = byte(at + 1), end = at + 2 + word(at + 2);
+        if (marker == SOF0) frame = at + 4;
+        if (marker == DRI) restart = word(at + 4);
+        for (int table = at + 4; marker == DQT && table < end; table += 65) {
+            if (byte(table) > 3 || table + 65 > file.length) return;
+            quantizers[byte(table)] = table + 1;
+        }
+        for (int table = at + 4; marker == DHT && table < end;) {
+            huffman[byte(table) >> 4 & 1][byte(table) & 3] = table + 1;
+            int symbols = 0, free_codes = 1;
+            for (int i = 1; i <= 16; ++i)
+                symbols += byte(table + i), free_codes = 2 * free_codes - byte(table + i);
+            if (free_codes < 1 || symbols > 256) return;
+            table += 17 + symbols;
+        }
+    }
+    const int components = byte(at + 4), luma = components == 1 ? 0x11 : byte(frame + 7);
+    if (byte(at) != 0xFF || !frame || (components != 1 && components != 3)) return;
+    if (word(frame + 1) != file.height || word(frame + 3) != file.width) return;
+    if (byte(frame + 5) != components || (luma != 0x11 && luma != 0x21 && luma != 0x22)) return;
+    for (int c = 0; c < components; ++c) {
+        const int in_frame = frame + 6 + 3 * c, in_scan = at + 5 + 2 * c;
+        const int dc = scan.sources[c][0] = huffman[0][byte(in_scan + 1) >> 4 & 3];
+        const int ac = scan.sources[c][1] = huffman[1][byte(in_scan + 1) & 3];
+        const int quantizer = file.quantizers[c] = quantizers[byte(in_frame + 2) & 3];
+        if (!dc || !ac || !quantizer || byte(in_scan) != byte(in_frame)) return;
+        if (c && byte(in_frame + 1) != 0x11) return;
+    }
+    file.components = components, file.across = luma >> 4, file.down = luma & 15;
+    file.columns = (file.width - 1) / (8 * file.across) + 1;
+    file.blocks = file.columns * ((file.height - 1) / (8 * file.down) + 1) * file.mcu_blocks();
+    scan.interval = restart * file.mcu_blocks();
+    scan.start = at + 2 + word(at + 2);
+}
+
+// For a block of 256 threads.
+__device__ void build_tables(const File& file, Scan& scan) {
+    const int tables = 2 * file.components, thread = threadIdx.x;
+    for (int t = 0; t < tables; ++t) {
+        Table& table = scan.tables[t / 2][t % 2];
+        const auto byte = [&](int at) { return file.data[min(scan.sources[t / 2][t % 2] + at, file.length - 1)]; };
+        table.symbols[thread] = byte(16 + thread);
+        if (thread != 32 * t) continue;
+        for (int i = 0, code = 0, index = 0; i < 16; ++i, code *= 2) {
+            table.offsets[i] = index - code;
+            index += byte(i), code += byte(i);
+            table.limits[i] = code << 15 - i;
+        }
+    }
+    __syncthreads();
+    constexpr int QUICK = Table::QUICK_BITS;
+    for (int i = thread; i < tables << QUICK; i += 256) {
+        const int t = i >> QUICK, bits = i % (1 << QUICK);
+        Table& table = scan.tables[t / 2][t % 2];
+        table.quick[bits] = table.search<1, QUICK>(bits << 16 - QUICK, t % 2);
+    }
+}
