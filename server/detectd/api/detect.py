@@ -44,6 +44,18 @@ async def answer(
     service: Service, query_string: bytes, content_type: str, body: bytes
 ) -> tuple[bytes, bytes]:
     """The reply's type and content."""
+    body, query, format = parse_request(query_string, content_type, body)
+    found = await service.detect(body, query)
+    if format == "json":
+        return JSON, orjson.dumps(found.to_json())
+    header = read_header(body, service.settings.max_pixels)
+    memory = header.decode_bytes + header.width * header.height * _DRAWING_BYTES_PER_PIXEL
+    async with service.decoders.run(partial(annotate, body, header, found), memory) as jpeg:
+        return b"image/jpeg", jpeg
+
+
+def parse_request(query_string: bytes, content_type: str, body: bytes) -> tuple[bytes, Query, str]:
+    """The image, the question, and the reply's format."""
     fields: tuple[tuple[str, str], ...] = ()
     if forms.boundary(content_type):
         form = forms.parse_form(content_type, body)
@@ -52,15 +64,7 @@ async def answer(
         (body,) = form.files.values()
         fields = tuple(item for item in form.fields.items() if item[0] in Parameters.model_fields)
     parse = _parse if fields or len(query_string) > 1024 else _parse_cached
-    query, format = parse(query_string, fields)
-
-    found = await service.detect(body, query)
-    if format == "json":
-        return JSON, orjson.dumps(found.to_json())
-    header = read_header(body, service.settings.max_pixels)
-    memory = header.decode_bytes + header.width * header.height * _DRAWING_BYTES_PER_PIXEL
-    async with service.decoders.run(partial(_annotate, body, header, found), memory) as jpeg:
-        return b"image/jpeg", jpeg
+    return body, *parse(query_string, fields)
 
 
 def _parse(query_string: bytes, fields: tuple[tuple[str, str], ...]) -> tuple[Query, str]:
@@ -85,7 +89,7 @@ def _parse(query_string: bytes, fields: tuple[tuple[str, str], ...]) -> tuple[Qu
 _parse_cached = lru_cache(256)(_parse)  # a client sends the same parameters with every frame
 
 
-def _annotate(image: bytes, header: Header, found: Answer) -> bytes:
+def annotate(image: bytes, header: Header, found: Answer) -> bytes:
     if max(header.upright) > _MAX_JPEG_SIDE:
         raise BadRequest(f"a JPEG has at most {_MAX_JPEG_SIDE} pixels a side; use format=json")
     file = io.BytesIO()

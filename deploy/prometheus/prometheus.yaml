@@ -1,0 +1,12 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yaml]
+
+scrape_configs:
+  - job_name: detectd
+    authorization:
+      credentials_file: /tmp/api-key # written by compose.yaml; empty when there is no key
+    static_configs:
+      - targets: [detectd:8000]

@@ -1,0 +1,120 @@
+"""A Ray Serve deployment over Detector: serve run detectd.ray_serve:app model=mobilenet-ssd"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from detectd.api.detect import annotate, parse_request
+from detectd.backends.base import BackendOptions
+from detectd.config import Settings
+from detectd.detection import Answer, Detection, Query
+from detectd.detector import Detector, Result
+from detectd.errors import BackendError, DetectdError, UnknownModel
+from detectd.images.header import read_header
+from detectd.images.source import ImageLike
+from detectd.labels import label_names
+from detectd.models.names import DEFAULT_MODEL
+from detectd.serving.service import too_large
+
+_MAX_BATCH = BackendOptions.max_batch
+_MAX_BODY_BYTES = Settings(models=()).max_body_bytes
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str = DEFAULT_MODEL  # a path must be there on every node
+    replicas: int = Field(1, ge=1)
+    gpus: float = Field(1, ge=0, le=1)  # for each replica; 0: the CPU
+
+
+def app(arguments: Arguments) -> serve.Application:
+    deployment = serve.deployment(
+        name="detectd",
+        num_replicas=arguments.replicas,
+        ray_actor_options={"num_gpus": arguments.gpus},
+        max_ongoing_requests=2 * _MAX_BATCH,  # one batch runs while the next gathers
+        # On the CPU a Detector takes every core of its node.
+        **({} if arguments.gpus else {"max_replicas_per_node": 1}),
+    )(Replica)
+    return deployment.bind(arguments.model, backend="tensorrt" if arguments.gpus else "cpu")
+
+
+class Replica:
+    """Answers POST /detect as the server does, and `detect` for other deployments."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self._detector = Detector(model, **options)
+        self._failure: BackendError | None = None
+
+    async def detect(
+        self,
+        image: ImageLike,
+        threshold: float = 0.5,
+        labels: str | Iterable[str] | None = None,
+        max_detections: int = 100,
+    ) -> list[Detection]:
+        query = Query(None, threshold, label_names(labels), max_detections)
+        return (await self._answer(image, query)).detections()
+
+    async def __call__(self, request: Request) -> Response:
+        if request.method != "POST" or not request.url.path.endswith("/detect"):
+            return JSONResponse({"error": "there is no such route; use POST /detect"}, 404)
+        try:
+            image, query, format = parse_request(
+                request.scope["query_string"],
+                request.headers.get("content-type", ""),
+                await _read_body(request),
+            )
+            answer = await self._answer(image, query)
+            if format == "json":
+                return JSONResponse(answer.to_json())
+            jpeg = await asyncio.to_thread(annotate, image, read_header(image), answer)
+            return Response(jpeg, media_type="image/jpeg")
+        except DetectdError as error:
+            return JSONResponse({"error": str(error)}, error.status)
+
+    def check_health(self) -> None:
+        """A CUDA error lasts as long as its process: have Ray replace this one."""
+        if self._failure:
+            raise self._failure
+
+    async def _answer(self, image: ImageLike, query: Query) -> Answer:
+        info = self._detector.info
+        if query.model not in (None, info.name):
+            raise UnknownModel(f"there is no model {query.model!r}; use {info.name}")
+        query.class_ids(info)  # here, where a bad label fails no other request
+        result = await self._batch((image, query))
+        if isinstance(result, DetectdError):
+            raise result
+        return result
+
+    @serve.batch(max_batch_size=_MAX_BATCH, batch_wait_timeout_s=0)
+    async def _batch(self, requests: list[tuple[ImageLike, Query]]) -> list[Result]:
+        try:
+            return await asyncio.to_thread(self._run, requests)
+        except BackendError as error:
+            self._failure = error
+            raise
+
+    def _run(self, requests: list[tuple[ImageLike, Query]]) -> list[Result]:
+        images = defaultdict(list)
+        for image, query in requests:
+            images[query].append(image)
+        answers = {query: self._detector.answers(images[query], query) for query in images}
+        return [next(answers[query]) for _, query in requests]
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_BODY_BYTES:
+            raise too_large(_MAX_BODY_BYTES)
+    return bytes(body)
