@@ -3,10 +3,13 @@
     python -m benchmarks.compare --coco val2017 --out results.jsonl
     python -m benchmarks.compare --servers detectd detectd:lanes=6,fuse=false --cells 256 1 pelee
 
-A server is a name, and after a colon any options: for detectd, those of `detectd serve`.
-A cell is a group (all, peers, others), or what differs from mobilenet-ssd,frames,http,256.
-Of a group, only detectd runs the `others`. A cell is timed only if a sample of its answers agrees
-with detectd's on the CPU, and only good replies count. Needs wrk and the `test` extra.
+A server is a name, and after a colon any options: those of `detectd serve`, or for a peer
+instances, max_batch, wait_us and threads. A cell is a group (all, peers, others), or what differs
+from mobilenet-ssd,frames,http,256. Of the groups, only detectd runs `others`.
+
+A cell is timed only if a sample of its answers agrees with detectd's on the CPU, and only good
+replies count. With a group, the hardware JPEG decoder is timed alone too. It needs wrk and the
+`test` extra, and for the peers torchvision, mosec and nvidia-pytriton.
 """
 
 import argparse
@@ -15,7 +18,7 @@ import signal
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import networks
 from benchmarks.compare import cells, inputs, usage
@@ -28,39 +31,53 @@ from benchmarks.compare.run import Run
 from detectd import resources
 from tests.support import SHARED_DATA, res10
 
-SERVERS: dict[str, tuple[type[Contender], dict[str, Any]]] = {
-    "detectd": (Detectd, {}),
-    "detectd-stock": (Detectd, {"fuse": False}),
-    "triton": (Triton, {}),
-    "mosec": (Mosec, {}),
-    "mosec-opencv": (Mosec, {"decoder": "opencv", "threads": 4}),
+
+class Entry(NamedTuple):
+    kind: type[Contender]
+    cells: tuple[Cell, ...]  # those of the groups that it runs
+    options: dict[str, Any]
+
+
+# A lone client is answered soonest by one process, whose CUDA context never leaves the GPU.
+_SINGLE = (Cell(clients=1),), {"instances": 1, "max_batch": 1}
+SERVERS = {
+    "detectd": Entry(Detectd, cells.GROUPS["all"], {}),
+    "detectd-stock": Entry(Detectd, cells.PEER_CELLS, {"fuse": False}),
+    "triton": Entry(Triton, cells.PEER_CELLS, {}),
+    "triton-single": Entry(Triton, *_SINGLE),
+    "mosec": Entry(Mosec, cells.PEER_CELLS, {}),
+    "mosec-single": Entry(Mosec, *_SINGLE),
+    "mosec-opencv": Entry(
+        Mosec, cells.PEER_CELLS, {"decoder": "opencv", "instances": 4, "threads": 4}
+    ),
 }
 _BOOLEANS = {"true": True, "false": False}
 
 
-def contender(text: str, model: Path, backend: str) -> Contender:
+def entry(text: str) -> Entry:
+    """`name`, or `name:option=value,...`."""
     name, _, listed = text.partition(":")
     if name not in SERVERS:
         raise SystemExit(f"--servers has {name!r}; use any of: {', '.join(SERVERS)}")
-    kind, preset = SERVERS[name]
     pairs = (option.partition("=") for option in listed.split(",") if option)
     given = {key.replace("-", "_"): _BOOLEANS.get(value, value) for key, _, value in pairs}
-    return kind(text, model, {"backend": backend} | preset | given)
+    return SERVERS[name]._replace(options=SERVERS[name].options | given)
 
 
 def plan(options: argparse.Namespace, folder: Path) -> dict[Contender, list[Cell]]:
     """Each server with each model, and the cells that it runs."""
     chosen = list(dict.fromkeys(cell for text in options.cells for cell in cells.parse(text)))
-    named = {cells.parse(text)[0] for text in options.cells if text not in cells.GROUPS}
+    named = [cells.parse(text)[0] for text in options.cells if text not in cells.GROUPS]
     planned = {}
     for name in dict.fromkeys(cell.model for cell in chosen):
         model = res10() if name == "res10" else networks.write(name, folder / name)
         for text in options.servers:
-            server = contender(text, model, options.backend)
-            allowed = chosen if text.split(":")[0] == "detectd" else {*cells.PEER_CELLS, *named}
-            own = [cell for cell in chosen if cell.model == name and cell in allowed]
-            if own := [cell for cell in own if cell.protocol in server.protocols]:
-                planned[server] = own
+            kind, usual, settings = entry(text)
+            own = [cell for cell in chosen if cell.model == name and cell in (*usual, *named)]
+            if own := [cell for cell in own if cell.protocol in kind.protocols]:
+                planned[kind(text, model, {"backend": options.backend} | settings)] = own
+    if not planned:
+        raise SystemExit("none of these servers runs any of these cells; change either")
     return planned
 
 
@@ -77,7 +94,7 @@ def main() -> None:
     add("--coco", type=Path, default=SHARED_DATA / "coco/images", help="a folder of COCO's files")
     add("--out", type=Path, help="add the JSON lines to this file; default: standard error")
     add("--backend", choices=("tensorrt", "cpu"), default="tensorrt")
-    add("--no-build", action="store_true", help="the cache is warm, or the start's time is no aim")
+    add("--no-build", action="store_true", help="let detectd build its engines as it starts")
     options = parser.parse_args()
     if not shutil.which("wrk"):
         raise SystemExit("wrk is not on the PATH; install it")
@@ -98,6 +115,8 @@ def main() -> None:
         run = Run(planned, folders, options.seconds, report)
         try:
             run.prepare(build=not options.no_build)
+            if options.backend != "cpu" and any(text in cells.GROUPS for text in options.cells):
+                run.time_decoder()
             run.measure()
         finally:
             print(f"{gpu}, {cores} cores, {options.seconds:g} s a cell\n\n{report.markdown()}")

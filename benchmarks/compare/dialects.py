@@ -84,7 +84,7 @@ def read_kserve(reply: httpx.Response) -> Rows:
 
 
 def as_kserve(image: bytes) -> tuple[dict[str, str], bytes]:
-    tensor = {"name": "image", "datatype": "UINT8", "shape": [1, len(image)]}
+    tensor: Any = {"name": "image", "datatype": "UINT8", "shape": [1, len(image)]}
     tensor["parameters"] = {"binary_data_size": len(image)}
     header = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
     return {_HEADER_LENGTH: str(len(header))}, header + image
@@ -101,7 +101,7 @@ def _read_tensors(raw: Mapping[str, bytes]) -> Rows:
         return _rows(np.frombuffer(raw["detections"], np.float32))
     boxes, scores = (np.frombuffer(raw[name], np.float32) for name in ("boxes", "scores"))
     classes, [count] = (np.frombuffer(raw[name], np.int32) for name in ("classes", "count"))
-    return np.column_stack([boxes.reshape(-1, 4), scores, classes])[:count]
+    return _rows(np.column_stack([boxes.reshape(-1, 4), scores, classes])[:count])
 
 
 def _rows(values: Any) -> Rows:

@@ -18,13 +18,13 @@ class Kind(NamedTuple):
     suffix: str = ".jpg"  # 4:2:0
     quality: int = 85
     grain: int = 0  # an enlarged photo is smooth, and would make too short a file without it
-    count: int = 2 * len(PHOTOS)  # the second half are mirrored
+    files: int = 2 * len(PHOTOS)  # the second half are mirrored
 
 
 MADE = {
     "frames": Kind((640, 480)),
     "1080p": Kind((1920, 1080)),
-    "12mp": Kind((4000, 3000), quality=90, grain=12, count=len(PHOTOS)),
+    "12mp": Kind((4000, 3000), quality=90, grain=12, files=len(PHOTOS)),
     "png": Kind((640, 480), ".png"),
 }
 KINDS = (*MADE, "coco")
@@ -33,7 +33,7 @@ KINDS = (*MADE, "coco")
 def write(name: str, folder: Path) -> Path:
     folder.mkdir(parents=True)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(_write_one, MADE[name], folder), range(MADE[name].count)))
+        list(pool.map(partial(_write_one, MADE[name], folder), range(MADE[name].files)))
     return folder
 
 

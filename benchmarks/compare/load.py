@@ -33,7 +33,9 @@ def _wrk(post: Post, images: Path, clients: int, seconds: float) -> dict[str, An
             files[-1].write_bytes(post.on_the_wire(image))
         # wrk gives each thread the same number of connections, and drops the remainder.
         threads = max(n for n in range(1, THREADS + 1) if clients % n == 0)
-        command = ["wrk", f"-t{threads}", f"-c{clients}", f"-d{math.ceil(seconds)}s"]
+        # Until wrk is ready for it, an interruption is to be ignored and not to kill it.
+        command = ["sh", "-c", 'trap "" INT; exec wrk "$@"', "wrk"]
+        command += [f"-t{threads}", f"-c{clients}", f"-d{math.ceil(seconds)}s"]
         command += [f"--timeout={TIMEOUT_SECONDS}s", f"-s{SCRIPT}", str(post.client.base_url)]
         before = _cpu_of_children()
         with subprocess.Popen([*command, "--", *files], stdout=subprocess.PIPE, text=True) as wrk:

@@ -25,6 +25,7 @@ RESULTS = {
     "boxes": "{boxes:.1f}",
     "agree": "{agreement:.0%}",
     "errors": "{errors}",
+    "lost processes": "{lost_processes}",
 }
 INSIDE = {
     "cell": "{model},{images},{protocol},{clients}",
@@ -35,7 +36,7 @@ INSIDE = {
         for stage in ("queue", "cpu_decode", "decode", "preprocess", "network", "nms")
     },
     "hardware": "{decoders[nvjpeg_hardware]:.0%}",
-    "CUDA": "{decoders[nvjpeg_cuda]:.0%}",
+    "CUDA": "{decoders[cuda]:.0%}",
     "CPU": "{decoders[cpu]:.0%}",
     "cores: worker": "{worker_cores:.1f}",
     "front ends": "{frontend_cores:.1f} of {frontends}",
@@ -49,6 +50,10 @@ START = {
     "idle cores": "{idle_cores:.2f}",
     "host MB": "{host_mb:,.0f}",
     "GPU MB": "{gpu_mb:,.0f}",
+}
+DECODER = {
+    "images": "{images}",
+    "the hardware decoder alone, images/s": "{decoded_per_second:,.0f}",
 }
 FAILURES = {"server": "{server}", "failed at": "{at}", "cause": "{failure}"}
 _CELL = ("model", "images", "protocol", "clients")
@@ -80,6 +85,7 @@ class Report:
             (RESULTS, [row for rivals in cells.values() for row in _with_leads(rivals)]),
             (INSIDE, self.having("mean_batch")),
             (START, self.having("ready_seconds")),
+            (DECODER, self.having("decoded_per_second")),
             (FAILURES, self.having("failure")),
         )
         return "\n\n".join(_table(columns, rows) for columns, rows in tables if rows)

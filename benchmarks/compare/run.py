@@ -4,6 +4,7 @@ A model's servers are up together, to save the time of their starts. Each result
 the waiting ones took meanwhile.
 """
 
+import json
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.compare import answers, inputs, load, usage
 from benchmarks.compare.cells import Cell
@@ -40,12 +42,14 @@ class Run:
         self._samples = {kind: inputs.read(folder)[:SAMPLE] for kind, folder in folders.items()}
         self._models = list(dict.fromkeys(server.model for server in plan))
         self._expected: dict[Path, dict[str, list[answers.Rows]]] = {}
+        self._families: dict[Contender, list[psutil.Process]] = {}  # as they were when ready
         self._failed: set[Contender] = set()
         self._began = time.monotonic()
 
     def prepare(self, build: bool) -> None:
-        """The reference answers, and with `build` every server's engines and kernels."""
-        commands = {server.preparation() for server in self._plan if build} - {()}
+        """The reference answers, and the servers' engines: detectd's only with `build`."""
+        needy = (server for server in self._plan if build or not isinstance(server, Detectd))
+        commands = {server.preparation() for server in needy} - {()}
         with ThreadPoolExecutor(len(commands) + len(self._models)) as pool:
             builds = {command: pool.submit(_python, command) for command in commands}
             references = pool.map(self._reference, self._models)
@@ -55,6 +59,18 @@ class Run:
                 if built := builds.get(server.preparation()):
                     built.result()
         self._say("prepared")
+
+    def time_decoder(self) -> None:
+        """In a process of its own, so that this one holds no CUDA context."""
+        kinds = sorted(self._folders.keys() - {"png"})
+        folders = (str(self._folders[kind]) for kind in kinds)
+        try:
+            rates = json.loads(_python(("-m", "benchmarks.compare.decoder", *folders), 30))
+        except (RuntimeError, ValueError, subprocess.TimeoutExpired) as error:
+            self._report.add({"at": "the decoder alone", "failure": str(error)[-200:]})
+            return
+        for kind, rate in zip(kinds, rates, strict=True):
+            self._report.add({"images": kind, "decoded_per_second": rate})
 
     def measure(self) -> None:
         for model in self._models:
@@ -85,6 +101,7 @@ class Run:
                 for server in filter(started.__contains__, group):
                     with self._reporting(server, "start", logged=True):
                         server.wait_ready()
+                        self._families[server] = usage.family(server.process.pid)
                         if timed and server is servers[0]:
                             self._report.add(_at_rest(server, time.monotonic() - began))
             self._say(f"started {', '.join(server.name for server in started)}")
@@ -109,10 +126,9 @@ class Run:
         if agreement < answers.LEAST_AGREEMENT:
             raise RuntimeError(f"only {agreement:.0%} of its boxes agree with the CPU reference")
 
-        others = (other for other in self._plan if other.model == server.model)
-        groups = server.processes() | {
-            "waiting": [p for o in others if o is not server for p in usage.family(o.process.pid)]
-        }
+        others = [one for one in self._plan if one.model == server.model and one is not server]
+        waiting = [process for one in others for process in usage.family(one.process.pid)]
+        groups = server.processes() | {"waiting": waiting}
         counters = server.counters()
         before = {name: usage.cpu_seconds(group) for name, group in groups.items()}
         result = load.run(dialect, folder, cell.clients, self._seconds)
@@ -120,6 +136,7 @@ class Run:
             raise RuntimeError(f"no good reply came in time: {result}")
         for name, group in groups.items():
             result[f"{name}_cores"] = (usage.cpu_seconds(group) - before[name]) / result["seconds"]
+        result["lost_processes"] = usage.ended(self._families[server])
         self._say(f"{server.name} {cell}: {result['images_per_second']:,.0f} images/s")
         return {
             "server": server.name,
@@ -146,7 +163,7 @@ class Run:
             log = server.output()[-_LOG_TAIL:] if logged else ""
             self._say(f"{server.name} failed at {step}: {cause[-_LOG_TAIL:]}\n{log}")
             place = step if step.startswith(server.model.name) else f"{server.model.name} {step}"
-            self._report.add({"server": server.name, "at": place, "failure": cause[:200]})
+            self._report.add({"server": server.name, "at": place, "failure": cause[-200:]})
 
     def _say(self, news: str) -> None:
         print(f"{time.monotonic() - self._began:5.1f} s  {news}", file=sys.stderr, flush=True)
@@ -170,7 +187,9 @@ def _memory(server: Contender) -> Record:
     return {"host_mb": usage.host_mb(processes), "gpu_mb": usage.gpu_mb(processes)}
 
 
-def _python(arguments: tuple[str, ...]) -> None:
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+def _python(arguments: tuple[str, ...], seconds: float | None = None) -> str:
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
     if done.returncode:
         raise RuntimeError(f"status {done.returncode}: {done.stderr}")
+    return done.stdout

@@ -1,6 +1,6 @@
 """What processes use of the machine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -16,12 +16,17 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
+    return _total(processes, lambda process: sum(process.cpu_times()[:2]))
 
 
 def host_mb(processes: Iterable[psutil.Process]) -> float:
     """Proportional set size, so that a page which several of them map counts once."""
-    return sum(process.memory_full_info().pss for process in processes) / MB
+    return _total(processes, lambda process: process.memory_full_info().pss) / MB
+
+
+def ended(processes: list[psutil.Process]) -> int:
+    running = _total(processes, lambda process: process.status() != psutil.STATUS_ZOMBIE)
+    return len(processes) - int(running)
 
 
 def gpu_mb(processes: Iterable[psutil.Process]) -> float | None:
@@ -37,6 +42,14 @@ def gpu_mb(processes: Iterable[psutil.Process]) -> float | None:
 def gpu_name() -> str | None:
     gpu = _gpu()
     return gpu and gpu[0].nvmlDeviceGetName(gpu[1])
+
+
+def _total(processes: Iterable[psutil.Process], read: Callable[[psutil.Process], float]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += read(process)
+    return total
 
 
 @cache

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from importlib.util import find_spec
 
 import cv2
@@ -11,10 +12,11 @@ import numpy as np
 import pytest
 
 from benchmarks.compare import answers, cells, dialects, inputs, load
+from benchmarks.compare.__main__ import plan
 from benchmarks.compare.ours import Detectd
 from benchmarks.compare.peers.cpu import CpuNetwork
 from benchmarks.compare.peers.export import export
-from benchmarks.compare.peers.setup import Exported, Setup
+from benchmarks.compare.peers.settings import Exported, Setup
 from benchmarks.compare.report import Report
 from benchmarks.compare.run import Run
 from tests.server import shared_server
@@ -44,6 +46,14 @@ def test_a_cell_is_named_by_how_it_differs_from_the_default():
     assert len(cells.parse("peers")) == 8
     with pytest.raises(SystemExit, match="'vgg'"):
         cells.parse("vgg")
+
+
+def test_the_peers_run_their_eight_cells_and_detectd_runs_all(tmp_path):
+    servers = ["detectd", "detectd-stock:lanes=2"]
+    planned = plan(Namespace(servers=servers, cells=["all"], backend="cpu"), tmp_path)
+    counts = [sum(len(own) for one, own in planned.items() if one.name == s) for s in servers]
+    assert counts == [17, 8]
+    assert list(planned)[1].options == {"backend": "cpu", "fuse": False, "lanes": "2"}
 
 
 def test_the_check_refuses_missing_boxes_and_those_of_other_images(frames):
@@ -112,8 +122,9 @@ def test_a_server_with_wrong_answers_is_reported_and_not_timed(frames):
     ("server", "needs", "protocols"),
     [
         ("detectd", [], cells.PROTOCOLS),
-        ("triton:instances=1", ["torchvision", "pytriton"], ["http", "kserve-grpc"]),
-        ("mosec:instances=1", ["torchvision", "mosec"], ["http"]),
+        ("triton-single", ["torchvision", "pytriton"], ["http", "kserve-grpc"]),
+        ("mosec:instances=2", ["torchvision", "mosec"], ["http"]),
+        ("mosec-single", ["torchvision", "mosec"], ["http"]),
     ],
 )
 def test_the_command_checks_and_times_a_server(server, needs, protocols, tmp_path):
@@ -127,5 +138,6 @@ def test_the_command_checks_and_times_a_server(server, needs, protocols, tmp_pat
     results = [record for record in records if "protocol" in record]
     assert [result["protocol"] for result in results] == list(protocols)
     for result in results:
-        assert result["boxes"] > 0 and result["agreement"] == 1 and result["errors"] == 0
+        assert result["boxes"] > 0 and result["agreement"] == 1
+        assert result["errors"] == result["lost_processes"] == 0
         assert f"| res10 | frames | {result['protocol']} | 1 | {server} |" in table

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from benchmarks.compare.peers.setup import Setup
+from benchmarks.compare.peers.settings import Setup
 from detectd.models.info import InputSpec
 
 

@@ -3,15 +3,13 @@
 python -m benchmarks.compare.peers.export MODEL BACKEND
 """
 
-import hashlib
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from benchmarks.compare.peers.setup import CANDIDATES, MAX_BATCH, MAX_CANDIDATES, Exported, Setup
+from benchmarks.compare.peers.settings import CANDIDATES, MAX_BATCH, MAX_CANDIDATES, Exported, Setup
 from detectd.backends.segments import Segment
 from detectd.backends.tensorrt.passes.draft import Draft
 from detectd.backends.tensorrt.passes.half import to_half
@@ -19,7 +17,6 @@ from detectd.models.load import load_model
 from detectd.models.model import IMAGE, THRESHOLD, Model
 from detectd.models.shapes import declare
 from detectd_plugins import DetectionOutput, Normalize
-from detectd_plugins.cache import cached
 from detectd_plugins.nodes import from_node
 from detectd_plugins.plugin import TensorType
 
@@ -38,12 +35,9 @@ def export(setup: Setup) -> None:
 
     from benchmarks.compare.peers.gpu import GpuNetwork
     from detectd.backends.tensorrt.build import build_plan
-    from detectd.backends.tensorrt.runtime import RELEASE
 
     segment = Segment(graph, (IMAGE,), (CANDIDATES,))
-    digest = hashlib.sha256(graph.SerializeToString() + RELEASE.encode()).hexdigest()[:32]
-    plan = cached(f"engines/{digest}.peer", lambda: build_plan(segment, (1, MAX_BATCH)).plan)
-    setup.network.write_bytes(plan)
+    setup.network.write_bytes(build_plan(segment, (1, MAX_BATCH)).plan)
     GpuNetwork(setup, exported.input)  # compiles and caches the kernels of every batch size
 
 
@@ -110,4 +104,4 @@ def _add_candidates(draft: Draft, head: DetectionOutput, loc: str, conf: str) ->
 
 
 if __name__ == "__main__":
-    export(Setup.model_validate({"model": Path(sys.argv[1]), "backend": sys.argv[2]}))
+    export(Setup.model_validate({"model": sys.argv[1], "backend": sys.argv[2]}))

@@ -10,11 +10,11 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from benchmarks.compare.peers.setup import CANDIDATES, MAX_CANDIDATES, Setup
+from benchmarks.compare.peers.settings import CANDIDATES, MAX_CANDIDATES, Setup
 from detectd.backends.base import JOB
 from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.engine import Engine
-from detectd.backends.tensorrt.jpeg import Decoders, HardwareDecoder
+from detectd.backends.tensorrt.jpeg.hardware import NvJpeg
 from detectd.models.info import InputSpec
 from detectd_plugins.cuda import Kernel, check
 
@@ -32,6 +32,20 @@ def macros(spec: InputSpec) -> dict[str, Any]:
     return {"WIDTH": spec.width, "HEIGHT": spec.height, "MEAN": mean, "SCALE": scale}
 
 
+def open_decoder(gpu: Gpu) -> NvJpeg:
+    if not (decoder := NvJpeg.open()):
+        raise RuntimeError(f"the {gpu.name} has no hardware JPEG decoder")
+    return decoder
+
+
+def decode(decoder: NvJpeg, files: list[bytes], table: NDArray[np.void], stream: Any) -> None:
+    jobs = np.zeros(len(files), JOB)
+    jobs["address"] = [np.frombuffer(file, np.uint8).ctypes.data for file in files]
+    jobs["length"] = [len(file) for file in files]
+    if refused := decoder.decode(jobs, table, stream):
+        raise RuntimeError(f"nvJPEG refused {len(refused)} of {len(files)} files")
+
+
 class GpuNetwork:
     def __init__(self, setup: Setup, spec: InputSpec) -> None:
         self._gpu, self._spec, most = Gpu(0), spec, setup.max_batch
@@ -39,10 +53,7 @@ class GpuNetwork:
         with self._gpu.current():
             self._stream = new_stream()
             if setup.decoder == "nvjpeg":
-                library = Decoders(0)
-                if not library.hardware:
-                    raise RuntimeError(f"the {self._gpu.name} has no hardware JPEG decoder")
-                self._decoder = HardwareDecoder(library)
+                self._decoder = open_decoder(self._gpu)
             self._resize = Kernel(SOURCE, "resize", **macros(spec))
             self._engine = Engine(setup.network.read_bytes(), self._gpu.name)
 
@@ -79,7 +90,7 @@ class GpuNetwork:
                 self._staging[index] = pixels
                 cuda.memcpy_htod_async(int(table["pixels"][index]), self._staging[index], stream)
             if encoded := [index for index in range(count) if index not in decoded]:
-                self._decode([files[index] for index in encoded], table[encoded])
+                decode(self._decoder, [files[index] for index in encoded], table[encoded], stream)
             graph = self._graphs[bisect_left(self._buckets, count)]
             check(driver.cuGraphLaunch(graph, stream.handle))
             stream.synchronize()
@@ -89,13 +100,6 @@ class GpuNetwork:
         if image_bytes > self._slot:
             self._slot = -(-image_bytes // 256) * 256
             self._pixels = cuda.mem_alloc(self._slot * len(self._table))
-
-    def _decode(self, files: list[bytes], table: NDArray[np.void]) -> None:
-        jobs = np.zeros(len(files), JOB)
-        jobs["address"] = [np.frombuffer(file, np.uint8).ctypes.data for file in files]
-        jobs["length"] = [len(file) for file in files]
-        if refused := self._decoder.decode(jobs, table, self._stream):
-            raise RuntimeError(f"nvJPEG refused {len(refused)} of {len(files)} files")
 
     def _capture(self, batch: int) -> Any:
         stream = self._stream

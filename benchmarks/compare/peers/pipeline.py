@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchmarks.compare.peers.setup import READY, Exported, Setup
+from benchmarks.compare.peers.settings import READY, Exported, Setup
 from detectd.images.header import read_header
 
 THRESHOLD = 0.5
@@ -64,7 +64,7 @@ class Pipeline:
     def _decode(self, file: bytes) -> NDArray[np.uint8]:
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION  # as nvJPEG does
         pixels: Any = cv2.imdecode(np.frombuffer(file, np.uint8), flags)
-        return cv2.resize(pixels, (self._spec.width, self._spec.height))  # type: ignore[return-value]
+        return cv2.resize(pixels, (self._spec.width, self._spec.height))
 
     def _suppress(self, candidates: Rows, sizes: NDArray[np.int32]) -> list[Rows]:
         """On the CPU, since few pass the threshold, and on the GPU it would mean more waits."""

@@ -20,11 +20,13 @@ from pydantic import ValidationError
 from benchmarks.compare import dialects, usage
 from benchmarks.compare.contender import Contender
 from benchmarks.compare.dialects import Post, Stream
-from benchmarks.compare.peers.setup import READY, VARIABLE, Setup
+from benchmarks.compare.peers.settings import READY, VARIABLE, Setup
 from tests.server import wait_until
 
 HOST = "127.0.0.1"
 START_SECONDS = 90
+# VGG fills the GPU. More processes would only share it, and make its batches smaller.
+_GPU_BOUND_INSTANCES = 3
 
 
 class Peer(Contender):
@@ -32,10 +34,12 @@ class Peer(Contender):
 
     needs: tuple[str, ...] = ("torch", "torchvision")
     health: str
+    instances: int
 
     def __init__(self, name: str, model: Path, options: dict[str, Any]) -> None:
+        instances = _GPU_BOUND_INSTANCES if model.name == "ssd300" else self.instances
         try:
-            self.setup = Setup(model=model, **options)
+            self.setup = Setup.model_validate({"model": model, "instances": instances} | options)
         except ValidationError as error:
             raise SystemExit(f"--servers has {name!r}: {error}") from None
         if missing := [module for module in self.needs if not find_spec(module)]:
@@ -99,6 +103,7 @@ class Triton(Peer):
     protocols = ("http", "kserve", "kserve-grpc")
     needs = (*Peer.needs, "pytriton")
     health = "/v2/models/detect/ready"
+    instances = 8
 
     def command(self, folder: Path) -> list[str]:
         model = folder / "models/detect"
@@ -137,14 +142,15 @@ class Mosec(Peer):
     protocols = ("http",)
     needs = (*Peer.needs, "mosec")
     health = "/"
+    instances = 4
 
     def command(self, folder: Path) -> list[str]:
         return [
-            *(sys.executable, "-m", "benchmarks.compare.peers.mosec_server"),
+            *(sys.executable, "-Wignore:IPC data", "-m", "benchmarks.compare.peers.mosec_server"),
             *(f"--address={HOST}", f"--port={self.port}", f"--path={folder / 'sockets'}"),
             f"--wait={self.setup.wait_us // 1000}",
             f"--timeout={1000 * dialects.TIMEOUT_SECONDS}",
-            "--log-level=warning",
+            "--log-level=error",
         ]
 
     def dialect(self, protocol: str) -> Post:

@@ -12,7 +12,7 @@ import torch
 import triton_python_backend_utils as triton
 
 from benchmarks.compare.peers.pipeline import Pipeline, Rows
-from benchmarks.compare.peers.setup import Setup
+from benchmarks.compare.peers.settings import Setup
 
 
 class TritonPythonModel:

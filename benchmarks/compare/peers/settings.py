@@ -21,8 +21,8 @@ class Setup(BaseModel):
     model: Path
     backend: Literal["tensorrt", "cpu"]  # cpu: to try the benchmark itself without a GPU
     decoder: Literal["nvjpeg", "opencv"] = "nvjpeg"
-    instances: PositiveInt = 4
-    max_batch: int = Field(MAX_BATCH, ge=2, le=MAX_BATCH)
+    instances: PositiveInt = 1
+    max_batch: int = Field(MAX_BATCH, ge=1, le=MAX_BATCH)
     wait_us: int = Field(0, ge=0)  # for a batch to fill
     threads: PositiveInt = 1  # of each instance, for OpenCV
 
