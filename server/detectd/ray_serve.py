@@ -40,9 +40,9 @@ def app(arguments: Arguments) -> serve.Application:
         num_replicas=arguments.replicas,
         ray_actor_options={"num_gpus": arguments.gpus},
         max_ongoing_requests=2 * _MAX_BATCH,  # one batch runs while the next gathers
-        # On the CPU a Detector takes every core of its node.
-        **({} if arguments.gpus else {"max_replicas_per_node": 1}),
     )(Replica)
+    if not arguments.gpus:  # on the CPU a Detector takes every core of its node
+        deployment = deployment.options(max_replicas_per_node=1)
     return deployment.bind(arguments.model, backend="tensorrt" if arguments.gpus else "cpu")
 
 

@@ -1,6 +1,7 @@
 """Starts a Ray cluster of two nodes, and holds the deployment to Detector. See test_ray.py."""
 
 import io
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from ray.cluster_utils import Cluster
 
 from detectd import Detector
 from detectd.errors import BadImage
-from detectd.ray_serve import Arguments, app
 from tests.serving.helpers import assert_face, at_once, portrait
 from tests.support import photo, res10
 
@@ -60,16 +60,18 @@ def check_handle(handle):
 
 def main(folder):
     node = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
-    cluster = Cluster()
+    cluster = Cluster(shutdown_at_exit=False)  # its processes end with their namespace
     cluster.add_node(**node, include_dashboard=False)
     cluster.add_node(**node)
+    arguments = "detectd.ray_serve:app", f"model={res10()}", "replicas=2", "gpus=0"
+    command = Path(sys.executable).with_name("serve")
+    subprocess.check_call([command, "run", "--non-blocking", *arguments])
     ray.init(cluster.address, _node_ip_address="127.0.0.1")
-    handle = serve.run(app(Arguments(model=str(res10()), replicas=2, gpus=0)))
 
     with httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, trust_env=False) as http:
         check_mixed_requests(http)
         check_other_replies(http)
-    check_handle(handle)
+    check_handle(serve.get_app_handle("default"))
 
     details = serve.context._get_global_client().get_serve_details()
     replicas = details["applications"]["default"]["deployments"]["detectd"]["replicas"]
