@@ -115,7 +115,6 @@ def build_plan(segment: Segment, batches: tuple[int, int]) -> PlanStep:
         )
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # ties kernels to their layers
-    config.max_aux_streams = 0
     if not RTX:
         config.clear_flag(trt.BuilderFlag.TF32)  # FP32 on request means all its digits
     least, most = batches

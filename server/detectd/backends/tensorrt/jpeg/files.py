@@ -22,7 +22,7 @@ FILE = np.dtype(  # struct File in header.cuh
 )
 # For one batch's files. The most pixels that a batch may have take about a third of it.
 ROOM = 32 << 20
-_WINDOW_BYTES = THREADS * 272 * 9 // 8 + 16  # struct Window in scan.cu
+_WINDOW_BYTES = THREADS * 272 * 9 // 8 + 24  # struct Window in scan.cu
 _ALIGNMENT = 16
 
 # Unlike ctypes.memmove it keeps the GIL, which takes longer to get back than a frame to copy.

@@ -27,39 +27,41 @@ __device__ const unsigned char UNZIGZAG[64] = {
     13, 20, 27, 34, 41, 48, 56, 49, 42, 35, 28, 21, 14, 7,  15, 22, 29, 36, 43, 50, 57, 58,
     51, 44, 37, 30, 23, 31, 38, 45, 52, 59, 60, 53, 46, 39, 47, 54, 61, 62, 55, 63};
 
-// What a code does, in 16 bits.
+// What a code does: the bits that it takes with its value, those of the value, and the
+// coefficients that it covers.
 struct Step {
     static constexpr int END_OF_BLOCK = 64, ILLEGAL = 127;  // as `coefficients`
-    unsigned short bits : 5;          // that it takes, with its value
-    unsigned short value_bits : 4;
-    unsigned short coefficients : 7;  // that it covers
+    unsigned short packed;
+
+    __device__ static Step of(int bits, int value_bits, int coefficients) {
+        return {(unsigned short)(bits | value_bits << 5 | coefficients << 9)};
+    }
+    __device__ int bits() const { return packed & 31; }
+    __device__ int value_bits() const { return packed >> 5 & 15; }
+    __device__ int coefficients() const { return packed >> 9; }
 };
 
 struct Table {
-    static constexpr int QUICK_BITS = 10;  // codes up to this long take one lookup
-    Step quick[1 << QUICK_BITS];           // no bits for longer codes
-    unsigned limits[16];                   // one past the last code of each length, as 16 bits
-    int offsets[16];                       // from a code of each length to its symbol's index
+    // Looked up by a code's first ten bits or, after six ones, its next ten: the long codes start
+    // so in all but the oddest tables. A step of no bits must be searched for.
+    Step quick[2048];
+    unsigned limits[16];  // one past the last code of each length, as 16 bits
+    int offsets[16];      // from a code of each length to its symbol's index
     unsigned char symbols[256];
 
-    template <int SHORTEST, int LONGEST>
-    __device__ Step search(unsigned bits, bool ac) const {
-        int length = SHORTEST;
-#pragma unroll
-        for (int i = SHORTEST; i <= LONGEST; ++i) length += bits >= limits[i - 1];
-        if (length > LONGEST) return {LONGEST == 16 ? 16 : 0, 0, Step::ILLEGAL};
-        const int symbol = symbols[offsets[length - 1] + (bits >> 16 - length) & 255];
-        const int run = symbol >> 4, size = symbol & 15;
-        const bool legal = ac ? size <= 10 && (size || run % 15 == 0) : symbol <= 11;
-        Step step;
-        step.bits = length + size, step.value_bits = size;
-        step.coefficients = !legal ? Step::ILLEGAL : ac && !symbol ? Step::END_OF_BLOCK : run + 1;
-        return step;
+    __device__ Step lookup(unsigned bits) const {
+        return quick[bits >= 0xFC000000 ? bits >> 16 & 2047 : bits >> 22];
     }
 
-    __device__ Step lookup(unsigned bits, bool ac) const {
-        const Step step = quick[bits >> 32 - QUICK_BITS];
-        return step.bits ? step : search<QUICK_BITS + 1, 16>(bits >> 16, ac);
+    __device__ Step search(unsigned first_16, bool ac, int longest = 16) const {
+        int length = 1;
+#pragma unroll
+        for (unsigned limit : limits) length += first_16 >= limit;
+        if (length > longest) return Step::of(longest == 16 ? 16 : 0, 0, Step::ILLEGAL);
+        const int symbol = symbols[offsets[length - 1] + (first_16 >> 16 - length) & 255];
+        const int run = symbol >> 4, size = symbol & 15;
+        const bool legal = ac ? size <= 10 && (size || run % 15 == 0) : symbol <= 11;
+        return Step::of(length + size, size, !legal ? Step::ILLEGAL : ac && !symbol ? Step::END_OF_BLOCK : run + 1);
     }
 };
 
@@ -116,6 +118,7 @@ __device__ void read_header(File& file, Scan& scan) {
 // For a block of 256 threads.
 __device__ void build_tables(const File& file, Scan& scan) {
     const int tables = 2 * file.components, thread = threadIdx.x;
+#pragma unroll 1
     for (int t = 0; t < tables; ++t) {
         Table& table = scan.tables[t / 2][t % 2];
         const auto byte = [&](int at) { return file.data[min(scan.sources[t / 2][t % 2] + at, file.length - 1)]; };
@@ -128,10 +131,14 @@ __device__ void build_tables(const File& file, Scan& scan) {
         }
     }
     __syncthreads();
-    constexpr int QUICK = Table::QUICK_BITS;
-    for (int i = thread; i < tables << QUICK; i += 256) {
-        const int t = i >> QUICK, bits = i % (1 << QUICK);
+#pragma unroll 1
+    for (int t = 0; t < tables; ++t) {
         Table& table = scan.tables[t / 2][t % 2];
-        table.quick[bits] = table.search<1, QUICK>(bits << 16 - QUICK, t % 2);
+        Step steps[8];  // all are found before any is stored, so that the limits stay in registers
+#pragma unroll
+        for (int i = 0, index = thread; i < 8; ++i, index += 256)
+            steps[i] = i < 4 ? table.search(index << 6, t % 2, 10) : table.search(0xF800 | index, t % 2);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) table.quick[256 * i + thread] = steps[i];
     }
 }

@@ -14,10 +14,10 @@ constexpr int PATIENCE = 128;   // rounds for a file, and a quarter more for eac
 
 // Part of a scan without the zeros that are stuffed after 0xFF. A marker keeps its second byte.
 struct Window {  // _WINDOW_BYTES in files.py
-    unsigned words[WINDOW / 4 + 2];     // the first bit on top
+    unsigned words[WINDOW / 4 + 4];     // the first bit on top
     unsigned markers[WINDOW / 32 + 2];  // a bit for each byte
 
-    __device__ unsigned peek(int bit) const { return __funnelshift_l(words[bit / 32 + 1], words[bit / 32], bit); }
+    __device__ int byte(int at) const { return words[at / 4] >> 24 - at % 4 * 8 & 0xFF; }
 
     // The first marker in these bytes, as a bit; or else some bit past them.
     __device__ int next_marker(int from, int to) const {
@@ -42,36 +42,41 @@ __device__ int sum_before(int value, int (&sums)[THREADS]) {
     return sums[thread] - value;
 }
 
-// Calls emit(byte, is_marker) for a raw piece from `first` on. The file's end is a marker.
-template <typename Emit>
-__device__ void unstuff(const File& file, int piece, int first, Emit emit) {
+// Puts a raw piece's bytes, from `first` on, at `at` in the window, or else only counts them.
+// Returns where they end. The file's end is a marker.
+template <bool STORE>
+__device__ unsigned unstuff(Window& window, unsigned at, const File& file, int piece, int first) {
     bool escaped = piece > first && piece <= file.length && file.data[piece - 1] == 0xFF;
-    for (int at = piece; at < min(piece + RAW_PIECE, file.length); at += 16) {
-        const uint4 loaded = *reinterpret_cast<const uint4*>(file.data + at);
-        const unsigned words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    const int last = min(piece + RAW_PIECE, file.length + 1);
+    const auto fetch = [&](int from) { return from < file.length ? *reinterpret_cast<const uint4*>(file.data + from) : uint4{}; };
+    uint4 ahead = fetch(piece);
+#pragma unroll 1
+    for (int from = piece; from < last; from += 16) {
+        const unsigned words[] = {ahead.x, ahead.y, ahead.z, ahead.w}, start = at;
+        ahead = fetch(from + 16);
+        unsigned markers = 0;
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            const int byte = words[i / 4] >> i % 4 * 8 & 0xFF;
-            if (at + i < first || at + i >= file.length) continue;
-            if (escaped || byte != 0xFF) emit(escaped && !byte ? 0xFF : byte, escaped && byte);
-            escaped = byte == 0xFF;
+            const bool ended = from + i == file.length, wanted = from + i >= first & from + i < last;
+            const unsigned byte = ended ? 0 : words[i / 4] >> i % 4 * 8 & 0xFF;
+            const bool kept = wanted & (escaped | byte != 0xFF);
+            if (STORE && kept) reinterpret_cast<unsigned char*>(window.words)[at ^ 3] = escaped & !byte ? 0xFF : byte;
+            markers |= (ended | kept & escaped & byte != 0) << at - start;
+            at += kept, escaped = wanted & byte == 0xFF;
+        }
+        if (STORE && markers) {
+            atomicOr(&window.markers[start / 32], markers << start % 32);
+            atomicOr(&window.markers[start / 32 + 1], __funnelshift_l(markers, 0, start));
         }
     }
-    if (piece <= file.length && file.length < piece + RAW_PIECE) emit(0, true);
+    return at;
 }
 
 // Returns the window's bytes, less the last thread's: those are only looked ahead into.
 __device__ int fill(Window& window, const File& file, int start, int first, int (&sums)[THREADS]) {
     for (int i = threadIdx.x; i < WINDOW / 32 + 2; i += THREADS) window.markers[i] = 0;
     const int piece = start + threadIdx.x * RAW_PIECE;
-    int kept = 0;
-    unstuff(file, piece, first, [&](int, bool) { ++kept; });
-    int at = sum_before(kept, sums);
-    unstuff(file, piece, first, [&](int byte, bool is_marker) {
-        reinterpret_cast<unsigned char*>(window.words)[at ^ 3] = byte;
-        if (is_marker) atomicOr(&window.markers[at / 32], 1u << at % 32);
-        ++at;
-    });
+    unstuff<true>(window, sum_before(unstuff<false>(window, 0, file, piece, first), sums), file, piece, first);
     return sums[THREADS - 2];
 }
 
@@ -94,39 +99,47 @@ struct Reading {
     bool sound;  // a guess calls every marker unsound, since it cannot tell where one is due
 };
 
-// `begin` and `end` are bytes of the window.
+// `begin` and `end` are bytes of the window. Each symbol waits for the one before, and every lane of
+// the warp for any lane's branch: so the loop has one branch, for what is rare.
 template <bool GUESSING>
 __device__ Reading read_piece(const File& file, const Scan& scan, const Window& window, int begin,
                               int end, State entry, int blocks, const unsigned char* unzigzag) {
-    const int mcu_blocks = file.mcu_blocks(), interval = scan.interval;
+    const int last_block = file.mcu_blocks() - 1, interval = scan.interval;
     int bit = 8 * begin + entry.skip, block = entry.block, coefficient = entry.coefficient;
     int marker = window.next_marker(bit / 8, end + 4);
-    const Table* tables = scan.tables[file.component(block)];
     bool restarted = entry.restarted, sound = true;
+    const Table* const tables = scan.tables[0];
+    int table = 2 * file.component(block) + (coefficient > 0);
+    unsigned high = window.words[bit >> 5], low = window.words[(bit >> 5) + 1];
     while (bit < 8 * end && (GUESSING || blocks < file.blocks)) {
-        const bool ac = coefficient > 0, between_mcus = !ac && block == 0;
-        const unsigned bits = window.peek(bit);
-        const Step step = tables[ac].lookup(bits, ac);
-        if (bit + step.bits > marker) {  // what is left before it can only be padding
-            const int expected = GUESSING || !interval ? -1 : RST0 + (blocks / interval + 7) % 8;
-            sound &= between_mcus && !restarted && marker - bit < 8 && window.peek(marker) >> 24 == expected;
-            bit = marker + 8, block = coefficient = 0, tables = scan.tables[0], restarted = true;
-            marker = window.next_marker(bit / 8, end + 4);
-        } else {
-            if (!GUESSING && between_mcus)
-                sound &= restarted == (interval && blocks && blocks % interval == 0);
-            bit += step.bits, coefficient += step.coefficients, restarted = false;
-            sound &= coefficient <= 64 || step.coefficients == Step::END_OF_BLOCK;
-            if (KEEP && !GUESSING && step.value_bits && coefficient <= 64) {
-                const int range = 1 << step.value_bits, value = bits >> 32 - step.bits & range - 1;
-                file.coefficients[64ll * blocks + unzigzag[coefficient - 1]] =
-                    2 * value < range ? value - range + 1 : value;
-            }
-            if (coefficient >= 64) {
-                coefficient = 0, block = block + 1 < mcu_blocks ? block + 1 : 0, ++blocks;
-                tables = scan.tables[file.component(block)];
+        const unsigned bits = __funnelshift_l(low, high, bit), ahead = window.words[(bit >> 5) + 2];
+        const bool between_mcus = coefficient == 0 && block == 0;
+        Step step = tables[table].lookup(bits);
+        if (unsigned(step.bits() - 1) >= unsigned(marker - bit)) {
+            step = tables[table].search(bits >> 16, coefficient > 0);
+            if (bit + step.bits() > marker) {  // what is left before it can only be padding
+                const int expected = GUESSING || !interval ? -1 : RST0 + (blocks / interval + 7) % 8;
+                sound &= between_mcus && !restarted && marker - bit < 8 && window.byte(marker / 8) == expected;
+                bit = marker + 8, block = coefficient = table = 0, restarted = true;
+                high = window.words[bit >> 5], low = window.words[(bit >> 5) + 1];
+                marker = window.next_marker(bit / 8, end + 4);
+                continue;
             }
         }
+        if (!GUESSING && interval && between_mcus) sound &= restarted == (blocks && blocks % interval == 0);
+        const bool next_word = (bit & 31) + step.bits() >= 32;
+        high = next_word ? low : high, low = next_word ? ahead : low;
+        bit += step.bits(), coefficient += step.coefficients(), restarted = false;
+        sound &= coefficient <= 64 | step.coefficients() == Step::END_OF_BLOCK;
+        if (KEEP && !GUESSING) {
+            const int range = 1 << step.value_bits(), value = bits >> 32 - step.bits() & range - 1;
+            short* target = file.coefficients + 64ll * blocks + unzigzag[coefficient - 1 & 63];
+            if (range > 1) *target = 2 * value < range ? value - range + 1 : value;
+        }
+        const bool done = coefficient >= 64;
+        const int following = block == last_block ? 0 : block + 1;
+        table = done ? 2 * file.component(following) : table | 1;
+        block = done ? following : block, coefficient = done ? 0 : coefficient, blocks += done;
     }
     using Byte = unsigned char;
     return {{Byte(bit - 8 * end), Byte(block), Byte(coefficient), restarted}, blocks, sound};
