@@ -51,7 +51,6 @@ class Rigged:
         (self._folder / "batch").rename(self._folder / f"{time.monotonic_ns():020}.jobs")
         self._misbehave(jobs["threshold"])
         outcome = Outcome(*map(np.concatenate, zip(*map(self._run_one, jobs), strict=True)))
-        outcome.stages = {"decode": 0.002, "network": 0.001}  # so that it is bound by its decoder
         outcome.counts[jobs["jpeg"] & (jobs["threshold"] == np.float32(REFUSE_JPEG))] = UNDECODED
         return outcome
 

@@ -170,19 +170,6 @@ def test_the_cpu_decodes_what_the_backend_cannot(server, folder, size, threshold
     assert [batch["jpeg"][0] for batch in rig.batches(folder)[earlier:]] == encoded
 
 
-def test_an_idle_core_takes_over_decoding_once_the_backend_is_behind(server, folder):
-    assert_face(server.detect(portrait()))
-    long = portrait(200, 200) + bytes(500_000)
-    with Jam(server, folder) as jam:
-        wires = [jam.add(image) for image in [long] * 7 + [portrait(200, 200)]]
-        jam.release()
-        for wire in wires:
-            assert_face(wire.reply(), 200, 200)
-        jobs = np.concatenate(jam.later_batches())
-    assert jobs["jpeg"][:6].all()
-    assert sorted(jobs["jpeg"][6:]) == [False, True]
-
-
 def peak_memory(process):
     status = Path(f"/proc/{process.pid}/status").read_text()
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10

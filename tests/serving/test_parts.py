@@ -128,12 +128,6 @@ def test_an_idle_backend_never_waits_and_no_batch_is_too_large(name, max_batch):
         assert max(sizes) <= min(waiting, max_batch)
 
 
-def test_cores_share_the_decoding_only_of_long_files_behind_a_backlog():
-    assert policy.worth_sharing(300_000, 25 * 300_000)
-    assert not policy.worth_sharing(300_000, 300_000)
-    assert not policy.worth_sharing(65_000, 500 * 65_000)
-
-
 @pytest.mark.parametrize("patience", [200, 10_000])
 def test_at_ten_times_capacity_most_of_the_work_is_still_answered_in_time(monkeypatch, patience):
     """In ticks of 10 ms: ten requests come and one is served, whose answer takes three more."""

@@ -36,7 +36,7 @@ TICKET = np.dtype(np.uint64)
 PAGE_BITS = 20
 PAGE_MASK = (1 << PAGE_BITS) - 1
 
-REPLY = np.dtype([("ticket", TICKET), ("count", np.int32), ("decoder_bound", np.int32)])
+REPLY = np.dtype([("ticket", TICKET), ("count", np.int64)])
 # In place of a count, like UNDECODED:
 EXPIRED = -2  # its deadline passed in the queue
 LOST = -3  # its worker died

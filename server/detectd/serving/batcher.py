@@ -36,8 +36,6 @@ class Batcher:
         self._turn = threading.Lock()  # held by the lane that is forming a batch
         self._running: dict[int, float] = {}  # when each busy lane's thread claimed its batch
         self._changed = threading.Condition(threading.Lock())  # guards `_running`
-        self._network_seconds = 0.0  # per image, when it was last timed
-        self._decoder_bound = False
 
     def serve(self, lane: Lane) -> None:
         """Run batches until the queue is empty and all of its writers have closed it."""
@@ -50,7 +48,6 @@ class Batcher:
 
             used = max(int(outcome.counts.max()), 0)
             self._rows[slots["ticket"] & PAGE_MASK, :used] = outcome.rows[:, :used]
-            self._weigh_stages(outcome.stages, len(jobs))
             # Before the replies, so that a client that has its answer finds it in the metrics.
             self._recorder.batch(outcome, started - slots["queued"], started if profile else None)
             self._reply(slots["ticket"], outcome.counts)
@@ -98,18 +95,10 @@ class Batcher:
         self._running[threading.get_ident()] = now
         return slots[:size]
 
-    def _weigh_stages(self, stages: dict[str, float], images: int) -> None:
-        """Would help with decoding speed the backend up? Beside the CPU's, no core is idle."""
-        if "network" in stages:
-            self._network_seconds = stages["network"] / images
-        if "decode" in stages and self._backend.name != "cpu":
-            self._decoder_bound = stages["decode"] / images > self._network_seconds
-
     def _reply(self, tickets: NDArray[np.uint64], counts: NDArray[np.int32] | int) -> None:
         """One write, and so one wake-up, for each front end."""
         replies = np.empty(len(tickets), REPLY)
         replies["ticket"], replies["count"] = tickets, counts
-        replies["decoder_bound"] = self._decoder_bound
         seats = (tickets & PAGE_MASK) // SEAT_PAGES
         data = replies.take(seats.argsort(kind="stable")).tobytes()
         start = 0

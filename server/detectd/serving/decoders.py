@@ -17,15 +17,8 @@ T = TypeVar("T")
 
 class Decoders:
     def __init__(self, cores: float, budget: int) -> None:
-        self._cores = cores
         self._threads = ThreadPoolExecutor(math.ceil(cores), "decoder")
         self._budget = Budget(budget)
-        self._tasks = 0
-
-    @property
-    def idle(self) -> bool:
-        """Whether more work would start at once, on a core that is ours."""
-        return self._tasks < max(1, int(self._cores))
 
     @asynccontextmanager
     async def run(
@@ -34,7 +27,6 @@ class Decoders:
         """The result of `work`. Its memory stays reserved until the block ends."""
         loop, holder = asyncio.get_running_loop(), object()
         future: Future[tuple[T, float]] | None = None
-        self._tasks += 1
         try:
             await self._budget.take(holder, memory)
             future = self._threads.submit(_timed, work)
@@ -44,13 +36,11 @@ class Decoders:
             yield result
         finally:
             if future and future.running():  # a thread cannot be cancelled
-                future.add_done_callback(lambda _: loop.call_soon_threadsafe(self._done, holder))
+                future.add_done_callback(
+                    lambda _: loop.call_soon_threadsafe(self._budget.release, holder)
+                )
             else:
-                self._done(holder)
-
-    def _done(self, holder: object) -> None:
-        self._tasks -= 1
-        self._budget.release(holder)
+                self._budget.release(holder)
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:

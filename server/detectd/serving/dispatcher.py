@@ -30,7 +30,7 @@ from detectd.serving.arena import (
 )
 from detectd.serving.memory import Heap
 
-_REPLY = struct.Struct("Qii")
+_REPLY = struct.Struct("Qq")
 _ATOMIC_TICKETS = select.PIPE_BUF // TICKET.itemsize
 
 Result = NDArray[np.float32] | int  # the rows, or what stood in place of their count
@@ -45,13 +45,10 @@ class Route:
         self.rows = arena.rows(served.max_rows)
         self.outbox: list[int] = []
         self.images = 0  # queued or running, from this front end
-        self.jpeg_bytes = 0  # of those that are still encoded
-        self.decoder_bound = False  # the worker spends longer decoding than in the network
 
 
 class _Sent(NamedTuple):
     route: Route
-    jpeg_bytes: int
     result: asyncio.Future[Result]
 
 
@@ -76,9 +73,8 @@ class Dispatcher:
         ticket = next(self._serials) << PAGE_BITS | page
         self._arena.slots[page] = ticket, time.monotonic(), deadline, payload.job(start, threshold)
 
-        sent = self._sent[ticket] = _Sent(route, size * payload.jpeg, self._loop.create_future())
+        self._sent[ticket] = _Sent(route, self._loop.create_future())
         route.images += 1
-        route.jpeg_bytes += sent.jpeg_bytes
         if not route.outbox:  # one write for all that this turn of the loop brings
             self._loop.call_soon(self._flush, route)
         route.outbox.append(ticket)
@@ -132,16 +128,14 @@ class Dispatcher:
     def _read_replies(self) -> None:
         with suppress(BlockingIOError):
             data = os.read(self._replies, SEAT_PAGES * REPLY.itemsize)
-            for ticket, count, decoder_bound in _REPLY.iter_unpack(data):
+            for ticket, count in _REPLY.iter_unpack(data):
                 if ticket in self._sent:
-                    self._finish(ticket, count).decoder_bound = decoder_bound
+                    self._finish(ticket, count)
 
-    def _finish(self, ticket: int, count: int) -> Route:
-        route, jpeg_bytes, result = self._sent.pop(ticket)
+    def _finish(self, ticket: int, count: int) -> None:
+        route, result = self._sent.pop(ticket)
         route.images -= 1
-        route.jpeg_bytes -= jpeg_bytes
         page = ticket & PAGE_MASK
         if not result.cancelled():
             result.set_result(route.rows[page, :count].copy() if count >= 0 else count)
         self._heap.free(page)
-        return route

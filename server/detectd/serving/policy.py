@@ -1,4 +1,4 @@
-"""When a batch starts, how large it is, and who decodes. The numbers to tune are all here."""
+"""When a batch starts, and how large it is. The numbers to tune are all here."""
 
 from detectd.backends.base import Backend
 
@@ -11,11 +11,6 @@ STEP = 7
 HOLD_SECONDS = 0.003
 # How often a lane that is held back counts the queue again, if no batch ends first.
 RECOUNT_SECONDS = 0.0002
-
-# While the GPU's decoder is the limit, a front end with an idle core decodes JPEGs of this length
-# or more, if it already has this much waiting for the GPU. Shorter files do not repay the core.
-SHARED_JPEG_BYTES = 96 << 10
-SHARED_BACKLOG_BYTES = 2 << 20
 
 
 def batch_size(backend: Backend, waiting: int, running: int, held: float) -> int:
@@ -31,9 +26,3 @@ def batch_size(backend: Backend, waiting: int, running: int, held: float) -> int
     if held < HOLD_SECONDS and waiting < backend.max_batch * FILL[min(running, len(FILL) - 1)]:
         return 0
     return waiting - waiting % STEP if waiting > 2 * STEP else waiting
-
-
-def worth_sharing(length: int, backlog: int) -> bool:
-    """Whether a front end should decode this JPEG, given the bytes that it has left to the GPU."""
-    # A few long files are no backlog: the GPU would be done with them all before a core with one.
-    return length >= SHARED_JPEG_BYTES and backlog >= max(SHARED_BACKLOG_BYTES, 6 * length)

@@ -20,7 +20,7 @@ from detectd.errors import Overloaded, TooLarge, Unauthorized, Unavailable, Unkn
 from detectd.images.header import Header, read_header
 from detectd.metrics import Ledger
 from detectd.models.info import InputSpec, ModelInfo
-from detectd.serving import control, policy
+from detectd.serving import control
 from detectd.serving.admission import Line
 from detectd.serving.arena import EXPIRED, LOST, PAGE, SEAT_PAGES
 from detectd.serving.decoders import Decoders
@@ -198,11 +198,7 @@ class Service:
 
     def _encoded(self, image: bytes, header: Header, route: Route) -> jobs.Payload | None:
         """The file as it is, if the worker is the one to decode it."""
-        if len(image) > _MAX_JPEG_BYTES or (
-            route.decoder_bound
-            and policy.worth_sharing(len(image), route.jpeg_bytes)
-            and self.decoders.idle
-        ):
+        if len(image) > _MAX_JPEG_BYTES:
             return None
         return jobs.as_jpeg(image, header, route.served.jpeg_pixels)
 
