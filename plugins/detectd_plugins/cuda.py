@@ -93,10 +93,12 @@ class Kernel:
         stream: int,
         *arguments: int | float,
         early: bool = False,
+        urgent: bool = False,
     ) -> None:
         """An int is passed in 8 bytes, which suits a pointer, a long long or an int parameter.
 
         An `early` kernel may start before the last one ends, and must wait for it by itself.
+        An `urgent` one takes multiprocessors ahead of other streams' kernels.
         """
         values = [
             ctypes.c_float(a) if isinstance(a, float) else ctypes.c_int64(a) for a in arguments
@@ -106,17 +108,19 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = self.shared, driver.CUstream(stream)
-        if early:
-            config.attrs, config.numAttrs = [_early_launch()], 1
+        if early or urgent:
+            config.attrs, config.numAttrs = _attributes(early, urgent), 2
         check(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
 
 
 @cache
-def _early_launch() -> Any:
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+def _attributes(early: bool, urgent: bool) -> list[Any]:
+    names = driver.CUlaunchAttributeID
+    order, priority = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    order.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    order.value.programmaticStreamSerializationAllowed = int(early)
+    priority.id, priority.value.priority = names.CU_LAUNCH_ATTRIBUTE_PRIORITY, -int(urgent)
+    return [order, priority]
 
 
 def upload(array: NDArray[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Object detection: `Detector` runs a model in this process, and `Client` talks to a server."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,9 @@ if TYPE_CHECKING:
     from detectd.detector import Detector
 
 __all__ = ["AsyncClient", "Client", "Detection", "Detector"]
+
+# Unless this is set before it loads, ONNX Runtime keeps a device id and reports to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use: every process of the server imports this package, and needs none of them.
 _MODULES = {

@@ -32,9 +32,7 @@ class Query:
         if not 0 <= self.threshold <= 1:
             raise BadRequest(f"threshold is {self.threshold}; give a number from 0 to 1")
         if not 1 <= self.max_detections <= MAX_DETECTIONS:
-            raise BadRequest(
-                f"max_detections is {self.max_detections}; give 1 to {MAX_DETECTIONS}"
-            )
+            raise BadRequest(f"max_detections is {self.max_detections}; give 1 to {MAX_DETECTIONS}")
 
     def class_ids(self, model: ModelInfo) -> list[int]:
         """The classes that `labels` names."""

@@ -54,13 +54,10 @@ class Replica:
         self._failure: BackendError | None = None
 
     async def detect(
-        self,
-        image: ImageLike,
-        threshold: float = 0.5,
-        labels: str | Iterable[str] | None = None,
-        max_detections: int = 100,
+        self, image: ImageLike, *, labels: str | Iterable[str] | None = None, **limits: Any
     ) -> list[Detection]:
-        query = Query(None, threshold, label_names(labels), max_detections)
+        """Takes the keywords of `Detector.detect`."""
+        query = Query(labels=label_names(labels), **limits)
         return (await self._answer(image, query)).detections()
 
     async def __call__(self, request: Request) -> Response:

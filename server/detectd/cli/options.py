@@ -25,7 +25,7 @@ Backend = Annotated[
 Precision = Annotated[
     Literal["fp16", "fp32"], option("precision", "On the GPU; the CPU always runs FP32.")
 ]
-MaxBatch = Annotated[int, option("max-batch", "The most images in a batch.", min=1)]
+MaxBatch = Annotated[int, option("max-batch", "The most images in a batch.", min=1, max=1024)]
 PluginLibrary = Annotated[
     list[Path] | None,
     option(

@@ -10,7 +10,7 @@ import pycuda.driver as cuda
 from detectd.backends.tensorrt.jpeg.hardware import HardwareDecoder, NvJpeg
 from detectd.backends.tensorrt.jpeg.kernels import KernelDecoder
 
-HARDWARE_DECODERS = 1
+HARDWARE_DECODERS = 2
 KERNEL_DECODERS = 2
 
 

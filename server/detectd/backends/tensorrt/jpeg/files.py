@@ -1,6 +1,7 @@
 """A batch's JPEG files on the GPU, where scan.cu reads them and says which are sound."""
 
 import ctypes
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pycuda.driver as cuda
 from numpy.typing import NDArray
 
+from detectd.errors import BackendError
 from detectd_plugins.cuda import Kernel
 
 Table = NDArray[np.void]
@@ -24,11 +26,17 @@ FILE = np.dtype(  # struct File in header.cuh
 ROOM = 32 << 20
 _WINDOW_BYTES = THREADS * 272 * 9 // 8 + 24  # struct Window in scan.cu
 _ALIGNMENT = 16
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
-# Unlike ctypes.memmove it keeps the GIL, which takes longer to get back than a frame to copy.
-_copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ("memcpy", ctypes.PyDLL(None))
-)
+
+def _copy_each(targets: NDArray[Any], sources: NDArray[Any], lengths: NDArray[Any]) -> None:
+    """Many copies in one call. A loop would hold the GIL, or fight for it, as other lanes wait."""
+    pieces = np.empty((2, len(lengths), 2), np.uint64)  # two arrays of struct iovec
+    pieces[0, :, 0], pieces[1, :, 0], pieces[:, :, 1] = targets, sources, lengths
+    local, remote = (ctypes.c_void_p(side.ctypes.data) for side in pieces)
+    count, flags = ctypes.c_ulong(len(lengths)), ctypes.c_ulong(0)
+    if _LIBC.process_vm_readv(os.getpid(), local, count, remote, count, flags) != lengths.sum():
+        raise BackendError(f"process_vm_readv failed: {os.strerror(ctypes.get_errno())}")
 
 
 def scan_kernel(keep: bool) -> Kernel:
@@ -62,9 +70,7 @@ class Files:
         table["data"] = self.address + self._first + starts
         table["length"] = jobs["length"] * (ends <= ROOM)
         self._used = self._first + ends[-1]
-        targets = (self._host.ctypes.data + self._first + starts).tolist()
-        for copy in zip(targets, jobs["address"].tolist(), table["length"].tolist(), strict=True):
-            _copy(*copy)
+        _copy_each(self._host.ctypes.data + self._first + starts, jobs["address"], table["length"])
 
     def upload(self, stream: Any) -> None:
         cuda.memcpy_htod_async(self._device, self._host[: self._used], stream)

@@ -86,7 +86,7 @@ class HardwareDecoder:
         refused = self._nvjpeg.decode(jobs, pictures, stream)
         files.gather(jobs)
         files.upload(self._aside)
-        self._check((len(jobs),), THREADS, self._aside.handle, files.address)
+        self._check((len(jobs),), THREADS, self._aside.handle, files.address, urgent=True)
         files.fetch_verdicts(self._aside)
         return refused
 

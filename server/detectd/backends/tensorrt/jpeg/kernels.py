@@ -49,9 +49,9 @@ class KernelDecoder:
         for first, count, size in rounds:
             table = files.address + first * FILE.itemsize
             cuda.memset_d8_async(self._coefficients, 0, size, stream)
-            self._scan((count,), THREADS, stream.handle, table)
+            self._scan((count,), THREADS, stream.handle, table, urgent=True)
             for stage in self._stages:
-                stage((-(-_BLOCKS // count), count), THREADS, stream.handle, table)
+                stage((-(-_BLOCKS // count), count), THREADS, stream.handle, table, urgent=True)
         files.fetch_verdicts(stream)
         return []
 
