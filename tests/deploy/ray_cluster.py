@@ -54,6 +54,7 @@ def check_handle(handle):
     with Detector(res10(), backend="cpu") as detector:
         (expected,) = detector.detect(photo("astronaut"))
     np.testing.assert_allclose(found.box, expected.box, atol=0.2)
+    assert handle.detect.remote(portrait(), threshold=1, labels="class_1").result() == []
     with pytest.raises(BadImage):
         handle.detect.remote(b"not an image").result()
 
