@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -18,6 +19,32 @@ READ_AHEAD = 256 << 10
 
 _MIN_BYTES_PER_SECOND = 8 << 10
 _MAX_HEAD_BYTES = 64 << 10
+
+
+class CorkedTransport:
+    """Inside `with`, joins writes: uvicorn sends a reply's head and its body a packet each."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._held: list[bytes] = []
+        self.write: Callable[[bytes], None] = transport.write
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def __enter__(self) -> None:
+        self.write = self._held.append
+
+    def __exit__(self, *_: object) -> None:
+        self.write = self._transport.write
+        if self._held and not self.is_closing():
+            self.write(b"".join(self._held))
+        self._held.clear()
+
+    def close(self) -> None:
+        self.__exit__()
+        self._transport.close()
 
 
 class Connection(HttpToolsProtocol):
@@ -56,6 +83,10 @@ class Connection(HttpToolsProtocol):
                 self.task.cancel()
             else:
                 self.transport.close()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.transport = CorkedTransport(transport)  # type: ignore[assignment]
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

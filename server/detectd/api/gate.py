@@ -48,9 +48,9 @@ class Gate:
             if key_in_form:
                 service.authorize(forms.parse_form(content_type, body).fields.get("api_key"))
             if protocol == "http":
-                await reply.whole(
-                    200, *await answer(service, scope["query_string"], content_type, body)
-                )
+                kind, content = await answer(service, scope["query_string"], content_type, body)
+                with connection.transport:
+                    await reply.whole(200, kind, content)
             else:
                 await self._routes(scope, _replay(body, receive), reply.send)
         except (Exception, asyncio.CancelledError) as error:
