@@ -1,5 +1,6 @@
 import pytest
 
+import detectd  # noqa: F401  (turns ONNX Runtime's telemetry off before any test imports it)
 from tests.support import gpu_missing
 
 

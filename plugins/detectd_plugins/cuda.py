@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -104,23 +104,50 @@ class Kernel:
             ctypes.c_float(a) if isinstance(a, float) else ctypes.c_int64(a) for a in arguments
         ]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = self.shared, driver.CUstream(stream)
-        if early or urgent:
-            config.attrs, config.numAttrs = _attributes(early, urgent), 2
-        check(driver.cuLaunchKernelEx(config, self.function, ctypes.addressof(pointers), 0))
+        config = _config(tuple(grid), threads, self.shared, stream, early, urgent)
+        enqueue("cuLaunchKernelEx", config.getPtr(), int(self.function), pointers, 0)
+
+
+def enqueue(function: str, *arguments: Any) -> None:
+    """Call a driver function that takes only addresses and sizes, and returns at once.
+
+    Unlike the bindings, this keeps the GIL: among busy threads, getting it back takes many times
+    as long as the call.
+    """
+    if status := _driver_function(function, len(arguments))(*arguments):
+        raise CudaError(f"{function}: {driver.CUresult(status).name}")
 
 
 @cache
-def _attributes(early: bool, urgent: bool) -> list[Any]:
+def _driver_function(name: str, arguments: int) -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arguments)
+    return prototype((name, ctypes.PyDLL("libcuda.so.1")))
+
+
+@lru_cache(4096)
+def _config(
+    grid: tuple[int, ...], threads: int, shared: int, stream: int, early: bool, urgent: bool
+) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared, driver.CUstream(stream)
     names = driver.CUlaunchAttributeID
     order, priority = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     order.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    order.value.programmaticStreamSerializationAllowed = int(early)
-    priority.id, priority.value.priority = names.CU_LAUNCH_ATTRIBUTE_PRIORITY, -int(urgent)
-    return [order, priority]
+    order.value.programmaticStreamSerializationAllowed = 1
+    priority.id, priority.value.priority = names.CU_LAUNCH_ATTRIBUTE_PRIORITY, -1
+    if attributes := [order] * early + [priority] * urgent:
+        config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def to_device(target: int, pinned: NDArray[Any], stream: int) -> None:
+    enqueue("cuMemcpyHtoDAsync_v2", target, pinned.ctypes.data, pinned.nbytes, stream)
+
+
+def to_host(pinned: NDArray[Any], source: int, stream: int) -> None:
+    enqueue("cuMemcpyDtoHAsync_v2", pinned.ctypes.data, source, pinned.nbytes, stream)
 
 
 def upload(array: NDArray[Any]) -> Any:

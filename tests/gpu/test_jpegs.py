@@ -2,8 +2,7 @@
 
 import io
 import math
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -27,17 +26,13 @@ def backend():
 
 
 @pytest.fixture(params=[Decoder.NVJPEG_HARDWARE, Decoder.CUDA], ids=lambda kind: kind.name)
-def kind(request, backend):
-    """Keeps the decoders that would be chosen before this kind busy."""
-    with backend.gpu.current(), ExitStack() as busy:
-        lend = partial(backend.decoders.lend, backend.executor.stream)
-        while True:
-            with lend() as decoder:
-                if decoder.kind == request.param:
-                    break
-            if decoder.kind == Decoder.CUDA:
-                pytest.skip("this GPU has no hardware decoder")
-            busy.enter_context(lend())
+def kind(request, backend, monkeypatch):
+    """Every batch goes to this kind of decoder."""
+    monkeypatch.setattr("detectd.backends.tensorrt.lane.best_for", lambda _: request.param)
+    with backend.decoders.lend(request.param) as decoder:
+        if decoder.kind != request.param:
+            pytest.skip("this GPU has no hardware decoder")
+    with backend.gpu.current():
         yield request.param
 
 
@@ -46,7 +41,7 @@ def jobs_for(files):
     return np.array([p.job(np.frombuffer(p.data, "u1").ctypes.data, 0.5) for p in payloads], JOB)
 
 
-def decode(backend, files):
+def decode(backend, kind, files):
     """Each file's pixels, or None where it is handed back."""
     import pycuda.driver as cuda
 
@@ -58,7 +53,7 @@ def decode(backend, files):
     pictures = np.zeros(len(jobs), preprocess.PICTURE)
     pictures["pixels"], pictures["pitch"] = [*map(int, buffers)], 3 * jobs["width"]
     staged = Files(len(jobs))
-    with backend.decoders.lend(stream) as decoder:
+    with backend.decoders.lend(kind) as decoder:
         refused = decoder.decode(jobs, pictures, staged, stream)
     stream.synchronize()
     return [
@@ -72,7 +67,9 @@ def test_whole_files_give_libjpegs_pixels(backend, kind):
     files = dict(jpegs.whole())
     # More pixels than the kernels take at once, so that they go in several rounds.
     files |= {f"photo {i}": encode(photo("chelsea"), size=(4000, 3000 - i)) for i in range(3)}
-    for (name, file), pixels in zip(files.items(), decode(backend, files.values()), strict=True):
+    for (name, file), pixels in zip(
+        files.items(), decode(backend, kind, files.values()), strict=True
+    ):
         assert pixels is not None, name
         error = np.abs(pixels.astype(np.int16) - Image.open(io.BytesIO(file)).convert("RGB"))
         assert error.mean() < 0.5, name
@@ -97,7 +94,8 @@ def test_a_file_with_random_damage_never_shows_an_earlier_picture(backend, kind)
     outcomes = set()
     for batch in (mutants[start : start + 14] for start in range(0, len(mutants), 14)):
         first, second = (
-            decode(backend, [other] * 14) and decode(backend, batch) for other in earlier
+            decode(backend, kind, [other] * 14) and decode(backend, kind, batch)
+            for other in earlier
         )
         np.testing.assert_equal(first, second)
         outcomes.update(pixels is None for pixels in first)

@@ -37,7 +37,7 @@ def tensor_types(model: onnx.ModelProto, batch: int = 1) -> dict[str, TensorType
 
 
 def declare(name: str, tensor: TensorType, free_batch: bool = False) -> onnx.ValueInfoProto:
-    shape = ("N", *tensor.shape[1:]) if free_batch else tensor.shape
+    shape: list[int | str] = ["N" if free_batch else tensor.shape[0], *tensor.shape[1:]]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
 
 

@@ -4,6 +4,7 @@ No thread reads the queue for the others. The next free lane does, so a lone req
 threads nowhere, and under load one read brings a whole batch. No Python runs once per image.
 """
 
+import ctypes
 import os
 import select
 import threading
@@ -20,6 +21,10 @@ from detectd.serving.arena import EXPIRED, PAGE_MASK, REPLY, SEAT_PAGES, TICKET,
 from detectd.serving.recorder import Recorder
 
 _READ_BYTES = 32 << 10
+# Unlike os.write it keeps the GIL, which takes far longer to get back than this to return. It never
+# blocks: the pipe holds more replies than a front end can have waiting.
+_write = ctypes.PyDLL(None, use_errno=True).write
+_write.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t)
 
 
 class Batcher:
@@ -39,21 +44,37 @@ class Batcher:
 
     def serve(self, lane: Lane) -> None:
         """Run batches until the queue is empty and all of its writers have closed it."""
-        while (slots := self._next_batch()) is not None:
-            started = time.monotonic()
-            jobs = slots["job"].copy()
-            jobs["address"] += self._arena.address
-            profile = self._recorder.sample_due(started)
-            outcome = lane.run(jobs, profile)
+        while True:
+            with self._turn:
+                while (slots := self._next_batch()) is not None and policy.is_lone(
+                    self._backend, slots["job"], len(self._running) - 1
+                ):
+                    self._run(lane, slots)
+                    self._linger()
+            if slots is None:
+                return
+            self._run(lane, slots)
 
-            used = max(int(outcome.counts.max()), 0)
-            self._rows[slots["ticket"] & PAGE_MASK, :used] = outcome.rows[:, :used]
-            # Before the replies, so that a client that has its answer finds it in the metrics.
-            self._recorder.batch(outcome, started - slots["queued"], started if profile else None)
-            self._reply(slots["ticket"], outcome.counts)
-            with self._changed:
-                del self._running[threading.get_ident()]
-                self._changed.notify()
+    def _run(self, lane: Lane, slots: NDArray[np.void]) -> None:
+        started = time.monotonic()
+        jobs = slots["job"].copy()
+        jobs["address"] += self._arena.address
+        profile = self._recorder.sample_due(started)
+        outcome = lane.run(jobs, profile)
+
+        used = max(int(outcome.counts.max()), 0)
+        self._rows[slots["ticket"] & PAGE_MASK, :used] = outcome.rows[:, :used]
+        # Before the replies, so that a client that has its answer finds it in the metrics.
+        self._recorder.batch(outcome, started - slots["queued"], started if profile else None)
+        self._reply(slots["ticket"], outcome.counts)
+        with self._changed:
+            del self._running[threading.get_ident()]
+            self._changed.notify()
+
+    def _linger(self) -> None:
+        until = time.monotonic() + policy.LINGER_SECONDS
+        while not (len(self._waiting) or self._readable.poll(0)) and time.monotonic() < until:
+            pass
 
     def finished_until(self) -> float:
         """Every batch claimed before this time is done."""
@@ -61,23 +82,22 @@ class Batcher:
             return min(self._running.values(), default=time.monotonic())
 
     def _next_batch(self) -> NDArray[np.void] | None:
-        with self._turn:
-            since = 0.0
-            while True:
-                if not len(self._waiting) or self._readable.poll(0):
-                    tickets = np.frombuffer(os.read(self._queue, _READ_BYTES), TICKET)
-                    self._waiting = np.concatenate((self._waiting, tickets))
-                    if not len(self._waiting):
-                        return None
-                with self._changed:
-                    now = time.monotonic()
-                    since = since or now
-                    waiting, running = len(self._waiting), len(self._running)
-                    size = policy.batch_size(self._backend, waiting, running, now - since)
-                    if not size:
-                        self._changed.wait(policy.RECOUNT_SECONDS)
-                    elif (slots := self._claim(size, now)) is not None:
-                        return slots
+        since = 0.0
+        while True:
+            if not len(self._waiting) or self._readable.poll(0):
+                tickets = np.frombuffer(os.read(self._queue, _READ_BYTES), TICKET)
+                self._waiting = np.concatenate((self._waiting, tickets))
+                if not len(self._waiting):
+                    return None
+            with self._changed:
+                now = time.monotonic()
+                since = since or now
+                waiting, running = len(self._waiting), len(self._running)
+                size = policy.batch_size(self._backend, waiting, running, now - since)
+                if not size:
+                    self._changed.wait(policy.RECOUNT_SECONDS)
+                elif (slots := self._claim(size, now)) is not None:
+                    return slots
 
     def _claim(self, size: int, now: float) -> NDArray[np.void] | None:
         """Take a batch from the head of the queue; or, if it holds dead tickets, drop those."""
@@ -104,5 +124,7 @@ class Batcher:
         start = 0
         for seat, count in enumerate(np.bincount(seats.astype(np.intp)).tolist()):
             if count:
-                os.write(self._seats[seat], data[start : start + count * REPLY.itemsize])
-                start += count * REPLY.itemsize
+                piece = data[start : start + count * REPLY.itemsize]
+                if _write(self._seats[seat], piece, len(piece)) < 0:
+                    raise OSError(ctypes.get_errno(), "cannot write to a front end")
+                start += len(piece)

@@ -1,16 +1,21 @@
 """When a batch starts, and how large it is. The numbers to tune are all here."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from detectd.backends.base import Backend
 
 # A GPU's lanes share one device, so a small batch beside running ones only slows them. With this
 # many lanes running, another starts once this share of a full batch is waiting.
-FILL = (0, 1 / 16, 3 / 16, 7 / 16)
-# An H100's JPEG decoder takes seven images at a time: 14 cost it as long as 8.
-STEP = 7
+FILL = (0, 1 / 8, 1 / 4, 1 / 2)
 # But no image is held back for longer: what is running may be one huge photo.
 HOLD_SECONDS = 0.003
 # How often a lane that is held back counts the queue again, if no batch ends first.
 RECOUNT_SECONDS = 0.0002
+# After a lone image, its lane stays awake this long for a client that sends one after another.
+LINGER_SECONDS = 0.002
+_LONE_PIXELS = 1280 * 720
+STEP = 16
 
 
 def batch_size(backend: Backend, waiting: int, running: int, held: float) -> int:
@@ -25,4 +30,14 @@ def batch_size(backend: Backend, waiting: int, running: int, held: float) -> int
         return waiting
     if held < HOLD_SECONDS and waiting < backend.max_batch * FILL[min(running, len(FILL) - 1)]:
         return 0
-    return waiting - waiting % STEP if waiting > 2 * STEP else waiting
+    # The GPU pads a batch to the next size that it has a graph for. Leave the odd ones for later.
+    return waiting - waiting % STEP if waiting > STEP else waiting
+
+
+def is_lone(backend: Backend, jobs: NDArray[np.void], running: int) -> bool:
+    """Whether a batch is over so soon that its lane had better take the next one too.
+
+    Handing the queue to another lane wakes a thread, and moves the next request to a cold core.
+    """
+    alone = backend.name == "tensorrt" and not running and len(jobs) == 1
+    return alone and jobs["width"][0] * jobs["height"][0] <= _LONE_PIXELS

@@ -22,7 +22,8 @@ def runtime() -> Any:
 
 
 class Engine:
-    def __init__(self, plan: bytes, gpu: str) -> None:
+    def __init__(self, plan: bytes, gpu: str, specialise: bool = True) -> None:
+        """With `specialise`, TensorRT-RTX compiles kernels for each batch size, not one for all."""
         self._engine = runtime().deserialize_cuda_engine(plan)
         if self._engine is None:
             raise ModelError(
@@ -35,10 +36,13 @@ class Engine:
         )
         self.scratch_size: int = self._engine.device_memory_size_v2
         if RTX:
-            # By default it specialises kernels in the background, too late for a CUDA graph.
-            strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            # By default it specialises them in the background, too late for a CUDA graph.
+            strategies = trt.DynamicShapesKernelSpecializationStrategy
+            strategy = strategies.EAGER if specialise else strategies.NONE
             self._config.dynamic_shapes_kernel_specialization_strategy = strategy
-            digest = hashlib.sha256(plan + f"{RELEASE} {gpu}".encode()).hexdigest()[:32]
+            digest = hashlib.sha256(plan + f"{RELEASE} {gpu} {specialise}".encode()).hexdigest()[
+                :32
+            ]
             self._cache_name = f"engines/{digest}.kernels"
             self._cached = disk.read(self._cache_name) or b""
             self._kernels = self._config.create_runtime_cache()

@@ -20,13 +20,14 @@ from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.engine import Engine
 from detectd.backends.tensorrt.memory import lay_out
 from detectd.backends.tensorrt.program import PlanStep, Program
-from detectd_plugins.cuda import check
+from detectd_plugins.cuda import check, enqueue
 from detectd_plugins.plugin import Launcher, TensorType
 
 # A batch is padded to the next of these.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192)
 # The name of an engine's kernels that only move data, and belong to no layer of the model.
 REFORMAT = "(reformat)"
+SPECIALISE = False
 
 
 class Executor:
@@ -46,7 +47,9 @@ class Executor:
         self.addresses = {name: int(self._tensors) + offset for name, offset in offsets.items()}
 
         steps = list(enumerate(program.steps))
-        self._engines = {i: Engine(s.plan, gpu.name) for i, s in steps if isinstance(s, PlanStep)}
+        self._engines = {
+            i: Engine(s.plan, gpu.name, SPECIALISE) for i, s in steps if isinstance(s, PlanStep)
+        }
         plugins = {i: step for i, step in steps if isinstance(step, PluginStep)}
         with ThreadPoolExecutor(resources.cores()) as pool:  # NVRTC releases the GIL
             compiled = pool.map(partial(self._compile, gpu), plugins.values())
@@ -146,7 +149,7 @@ class Executor:
         key = batch, steps, timed
         if key not in self._graphs:
             self._graphs[key] = self._capture(*key)
-        check(driver.cuGraphLaunch(self._graphs[key], self.stream.handle))
+        enqueue("cuGraphLaunch", int(self._graphs[key]), self.stream.handle)
 
     def _capture(self, batch: int, steps: range, timed: bool) -> Any:
         stream = self.stream.handle

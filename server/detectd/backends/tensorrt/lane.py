@@ -5,7 +5,6 @@ one after another. So the network's tensors, contexts and graphs exist only once
 """
 
 import threading
-import time
 from contextlib import nullcontext
 
 import numpy as np
@@ -17,17 +16,20 @@ from detectd.backends.base import UNDECODED, Decoder, Outcome
 from detectd.backends.tensorrt import preprocess
 from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.execute import Executor
-from detectd.backends.tensorrt.jpeg.decoders import Decoders
+from detectd.backends.tensorrt.jpeg.decoders import Decoders, best_for
 from detectd.backends.tensorrt.jpeg.files import Files, pack
 from detectd.errors import BackendError
 from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
-from detectd_plugins.cuda import Kernel, check
+from detectd_plugins.cuda import Kernel, check, to_device, to_host
 
 # How many pixels of JPEGs a lane decodes at once: 28 frames of 1080p, or four large photos.
 JPEG_PIXELS = 28 * 1920 * 1080
 _ALIGNMENT = 256
-# Of pixels. Waking a thread would add a tenth to such a batch's time, so it spins as it waits.
-_SMALL_BYTES = 3 * 1280 * 720 + _ALIGNMENT
+# Pictures up to this size join the network's queue while they still decode. A larger one would
+# hold that queue up, so its batch waits first.
+_QUICK_BYTES = 3 * 1280 * 720
+# Waking a thread would add a tenth to the time of so few images, so it spins as it waits.
+_SPIN_UP_TO = 2
 
 
 class Network:
@@ -59,6 +61,7 @@ class TensorRTLane:
         untimed = cuda.event_flags.DISABLE_TIMING
         self._spun = cuda.Event(untimed)
         self._slept = cuda.Event(untimed | cuda.event_flags.BLOCKING_SYNC)
+        self._begun, self._decoded = cuda.Event(), cuda.Event()
         self._marks = cuda.Event(), cuda.Event()  # around preprocessing
 
     def run(self, jobs: NDArray[np.void], profile: bool = False) -> Outcome:
@@ -67,27 +70,22 @@ class TensorRTLane:
         decoders = np.full(count, Decoder.CPU, np.uint8)
         outcome = Outcome(self._rows[:count], self._counts[:count], decoders, ran=network.ran)
         with network.gpu.current(), network.profiling if profile else nullcontext():
-            started = time.perf_counter()
-            pictures, size = self._describe(jobs)
+            self._begun.record(self._stream)
+            pictures, largest = self._describe(jobs)
             if len(jpegs) < count:
                 self._upload(jobs, pictures)
             if len(jpegs):
-                with network.decoders.lend(self._stream) as decoder:
-                    refused = decoder.decode(
-                        jobs[jpegs], pictures[jpegs], self._files, self._stream
-                    )
+                encoded, targets = jobs.take(jpegs), pictures.take(jpegs)
+                with network.decoders.lend(best_for(encoded)) as decoder:
+                    refused = decoder.decode(encoded, targets, self._files, self._stream)
                 decoders[jpegs] = decoder.kind
+            self._decoded.record(self._stream)
+            if largest > _QUICK_BYTES:
+                self._slept.record(self._stream).synchronize()
 
-            # A small batch joins the network's queue at once, so that Python works while the GPU
-            # decodes. A large one would hold that queue up: it sleeps here until it is decoded.
-            small = size <= _SMALL_BYTES
-            finish_line = self._spun if small else self._slept
-            finish_line.record(self._stream)
-            if not small:
-                finish_line.synchronize()
-            outcome.stages["decode"] = time.perf_counter() - started
+            finish_line = self._spun if count <= _SPIN_UP_TO else self._slept
             with network.enqueuing:
-                self._executor.stream.wait_for_event(finish_line)
+                self._executor.stream.wait_for_event(self._decoded)
                 self._infer(count, batch, profile)
                 finish_line.record(self._executor.stream)
             finish_line.synchronize()
@@ -97,6 +95,7 @@ class TensorRTLane:
                 sound = self._files.sound()
                 sound[refused] = False
                 outcome.counts[jpegs[~sound]] = UNDECODED
+            outcome.stages["decode"] = self._decoded.time_since(self._begun) / 1000
             if profile:
                 self._add_times(outcome, batch)
         return outcome
@@ -106,7 +105,7 @@ class TensorRTLane:
         self._pixels.free()
 
     def _describe(self, jobs: NDArray[np.void]) -> tuple[NDArray[np.void], int]:
-        """Upload the table of where each picture is, and goes. Returns it, and their bytes."""
+        """Upload the table of where pictures are, and go. Also returns the most bytes of one."""
         pictures = self._pictures[: len(jobs)]
         for field in ("width", "height", "orientation", "threshold"):
             pictures[field] = jobs[field]
@@ -116,12 +115,13 @@ class TensorRTLane:
         turned = jobs["orientation"][:, None] >= 5
         pictures["placed"] = self._spec.place(np.where(turned, sizes[:, ::-1], sizes))
 
-        starts, ends = pack(3 * width.astype(np.int64) * height, _ALIGNMENT)
+        lengths = 3 * width.astype(np.int64) * height
+        starts, ends = pack(lengths, _ALIGNMENT)
         if ends[-1] > self._room:
             raise BackendError(f"a batch of {ends[-1]} bytes of pixels is more than a lane holds")
         pictures["pixels"] = int(self._pixels) + starts
-        cuda.memcpy_htod_async(self._device_pictures, pictures, self._stream)
-        return pictures, int(ends[-1])
+        to_device(int(self._device_pictures), pictures, self._stream.handle)
+        return pictures, int(lengths.max())
 
     def _upload(self, jobs: NDArray[np.void], pictures: NDArray[np.void]) -> None:
         """Copy the pictures that came as pixels."""
@@ -147,8 +147,8 @@ class TensorRTLane:
             executor.run_timed(batch)
         else:
             executor.replay(batch)
-        cuda.memcpy_dtoh_async(self._rows[:count], at[DETECTIONS], stream)
-        cuda.memcpy_dtoh_async(self._counts[:count], at[COUNT], stream)
+        to_host(self._rows[:count], at[DETECTIONS], stream.handle)
+        to_host(self._counts[:count], at[COUNT], stream.handle)
 
     def _add_times(self, outcome: Outcome, batch: int) -> None:
         outcome.layers = self._executor.times(batch)

@@ -14,6 +14,7 @@ from detectd.errors import ModelError
 # FP16 costs a sound engine a few parts in a thousand; a wrong layer costs tenths.
 _TOLERANCE = 0.05
 _SCORE_TOLERANCE = 0.002
+_FEW = 7
 _FRAME = (640, 480)
 
 
@@ -51,10 +52,11 @@ def _same_scores(found: NDArray[np.float32], expected: NDArray[np.float32]) -> b
 
 
 def warm(lanes: Sequence[Lane], batch: int) -> None:
-    """Have each lane decode a full batch, so that no request pays for nvJPEG's first call."""
+    """Have the lanes decode few and many files, so that no request pays for a decoder's start."""
     file = io.BytesIO()
-    Image.new("RGB", _FRAME).save(file, "JPEG")
+    Image.linear_gradient("L").convert("RGB").resize(_FRAME).save(file, "JPEG")
     frame = np.frombuffer(file.getvalue(), np.uint8)
     jobs = np.array([(frame.ctypes.data, len(frame), *_FRAME, 1.0, True, 1)] * batch, JOB)
-    for lane in lanes:
-        lane.run(jobs)
+    for size in (_FEW, batch):
+        for lane in lanes:
+            lane.run(jobs[:size])

@@ -1,17 +1,25 @@
 """Lends a backend's decoders to its lanes."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from queue import PriorityQueue
-from typing import Any
 
-import pycuda.driver as cuda
-
+from detectd.backends.base import Decoder
+from detectd.backends.tensorrt.jpeg.files import Table
 from detectd.backends.tensorrt.jpeg.hardware import HardwareDecoder, NvJpeg
 from detectd.backends.tensorrt.jpeg.kernels import KernelDecoder
 
+# Two batches keep the hardware's engines busy; with more it loses a seventh of its rate.
 HARDWARE_DECODERS = 2
 KERNEL_DECODERS = 2
+_HARDWARE_ENGINES = 7
+_LONG_FILE = 200 << 10
+
+
+def best_for(jobs: Table) -> Decoder:
+    """The hardware is quicker over a file, but the kernels take all of a batch's files at once."""
+    few, long = len(jobs) <= _HARDWARE_ENGINES, jobs["length"].sum() >= _LONG_FILE * len(jobs)
+    return Decoder.NVJPEG_HARDWARE if few or long else Decoder.CUDA
 
 
 class Decoders:
@@ -21,28 +29,25 @@ class Decoders:
     """
 
     def __init__(self, lanes: int) -> None:
-        found = filter(None, (NvJpeg.open() for _ in range(HARDWARE_DECODERS)))
-        self._all: list[HardwareDecoder | KernelDecoder] = [*map(HardwareDecoder, found)]
-        self._all += [KernelDecoder() for _ in range(min(KERNEL_DECODERS, lanes))]
-        self._finished = [cuda.Event(cuda.event_flags.DISABLE_TIMING) for _ in self._all]
-        self._free: PriorityQueue[int] = PriorityQueue()
-        for index in range(len(self._all)):
-            self._free.put(index)
+        found = filter(None, (NvJpeg.open() for _ in range(min(HARDWARE_DECODERS, lanes))))
+        self._free: list[HardwareDecoder | KernelDecoder] = [*map(HardwareDecoder, found)]
+        self._free += [KernelDecoder() for _ in range(min(KERNEL_DECODERS, lanes))]
+        self._returned = threading.Condition()
 
     @contextmanager
-    def lend(self, stream: Any) -> Iterator[HardwareDecoder | KernelDecoder]:
-        """The hardware if it is free, since it leaves the multiprocessors to the network.
-
-        The borrower may give it back while `stream` is still at work with it.
-        """
-        index = self._free.get()
+    def lend(self, kind: Decoder) -> Iterator[HardwareDecoder | KernelDecoder]:
+        """One of this kind if one is free, or else any. It may go back with work still enqueued."""
+        with self._returned:
+            self._returned.wait_for(lambda: self._free)
+            decoder = min(self._free, key=lambda free: free.kind != kind)
+            self._free.remove(decoder)
         try:
-            self._finished[index].synchronize()
-            yield self._all[index]
-            self._finished[index].record(stream)
+            yield decoder
         finally:
-            self._free.put(index)
+            with self._returned:
+                self._free.append(decoder)
+                self._returned.notify()
 
     def close(self) -> None:
-        while self._all:
-            self._all.pop().close()
+        while self._free:
+            self._free.pop().close()

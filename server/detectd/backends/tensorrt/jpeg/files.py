@@ -10,7 +10,7 @@ import pycuda.driver as cuda
 from numpy.typing import NDArray
 
 from detectd.errors import BackendError
-from detectd_plugins.cuda import Kernel
+from detectd_plugins.cuda import Kernel, to_device, to_host
 
 Table = NDArray[np.void]
 
@@ -73,15 +73,16 @@ class Files:
         _copy_each(self._host.ctypes.data + self._first + starts, jobs["address"], table["length"])
 
     def upload(self, stream: Any) -> None:
-        cuda.memcpy_htod_async(self._device, self._host[: self._used], stream)
+        to_device(self.address, self._host[: self._used], stream.handle)
 
     def fetch_verdicts(self, stream: Any) -> None:
-        cuda.memcpy_dtoh_async(self.table, self._device, stream)
+        to_host(self.table, self.address, stream.handle)
         self._judged.record(stream)
 
     def sound(self) -> NDArray[np.bool_]:
         """Waits for the verdicts."""
-        self._judged.synchronize()
+        if not self._judged.query():  # which keeps the GIL
+            self._judged.synchronize()
         return self.table["sound"] != 0
 
     def close(self) -> None:

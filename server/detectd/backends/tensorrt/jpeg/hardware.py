@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pycuda.driver as cuda
 from cuda import pathfinder
 
 from detectd.backends.base import Decoder
@@ -81,9 +82,13 @@ class HardwareDecoder:
 
     def __init__(self, nvjpeg: NvJpeg) -> None:
         self._nvjpeg, self._check, self._aside = nvjpeg, scan_kernel(keep=False), new_stream()
+        self._finished = cuda.Event(cuda.event_flags.DISABLE_TIMING)  # with its last batch
 
     def decode(self, jobs: Table, pictures: Table, files: Files, stream: Any) -> list[int]:
+        if not self._finished.query():
+            self._finished.synchronize()
         refused = self._nvjpeg.decode(jobs, pictures, stream)
+        self._finished.record(stream)
         files.gather(jobs)
         files.upload(self._aside)
         self._check((len(jobs),), THREADS, self._aside.handle, files.address, urgent=True)

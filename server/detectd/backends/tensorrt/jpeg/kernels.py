@@ -11,7 +11,7 @@ import pycuda.driver as cuda
 
 from detectd.backends.base import Decoder
 from detectd.backends.tensorrt.jpeg.files import FILE, THREADS, Files, Table, pack, scan_kernel
-from detectd_plugins.cuda import Kernel
+from detectd_plugins.cuda import Kernel, enqueue
 
 SOURCE = Path(__file__).with_name("pixels.cu")
 # For the coefficients of the files that decode together: 14 frames of 1080p, or 29 megapixels.
@@ -28,6 +28,7 @@ class KernelDecoder:
         self._scan = scan_kernel(keep=True)
         self._stages = [Kernel(SOURCE, name) for name in ("transform", "colour")]
         self._coefficients = cuda.mem_alloc(ROOM)
+        self._finished = cuda.Event(cuda.event_flags.DISABLE_TIMING)  # with them
 
     def decode(self, jobs: Table, pictures: Table, files: Files, stream: Any) -> list[int]:
         files.gather(jobs)
@@ -46,12 +47,14 @@ class KernelDecoder:
             rounds.append((first, last - first, int(ends[last - 1] - starts[first])))
             first = last
         files.upload(stream)
+        stream.wait_for_event(self._finished)
         for first, count, size in rounds:
             table = files.address + first * FILE.itemsize
-            cuda.memset_d8_async(self._coefficients, 0, size, stream)
+            enqueue("cuMemsetD8Async", int(self._coefficients), 0, size, stream.handle)
             self._scan((count,), THREADS, stream.handle, table, urgent=True)
             for stage in self._stages:
                 stage((-(-_BLOCKS // count), count), THREADS, stream.handle, table, urgent=True)
+        self._finished.record(stream)
         files.fetch_verdicts(stream)
         return []
 
