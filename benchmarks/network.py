@@ -10,7 +10,9 @@ import argparse
 import statistics
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from timeit import repeat
 
 import numpy as np
 import pycuda.driver as cuda
@@ -41,12 +43,24 @@ def milliseconds(backend, batch):
     return statistics.median(samples)
 
 
+def sampling_cost(backend):
+    """The milliseconds that timing its layers adds to a full batch."""
+    picture = from_array(photo("coffee"), backend.info.input)
+    jobs = np.array([picture.job(picture.data.ctypes.data, 0.5)] * backend.max_batch, JOB)
+    plain, timed = (
+        statistics.median(repeat(partial(backend.lanes[0].run, jobs, profile), number=1, repeat=9))
+        for profile in (False, True)
+    )
+    return 1000 * (timed - plain)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(networks.NETWORKS))
     print(
         "| network | batch | stock, ms | fused, ms | fused, images/s | gain |\n" + "|---" * 6 + "|"
     )
+    notes = []
     for name in parser.parse_args().names:
         with tempfile.TemporaryDirectory() as scratch:
             folder, times = networks.write(name, Path(scratch, name)), []
@@ -54,10 +68,13 @@ def main():
                 options = BackendOptions("tensorrt", lanes=1, fuse=fuse)
                 with closing(open_backend(str(folder), options)) as backend:
                     times.append({batch: milliseconds(backend, batch) for batch in (1, 64)})
+                    if fuse:
+                        notes.append(f"{name}: {sampling_cost(backend):.1f} ms")
         for batch in (1, 64):
             stock, fused = (side[batch] for side in times)
             rate, gain = 1000 * batch / fused, stock / fused
             print(f"| {name} | {batch} | {stock:.3f} | {fused:.3f} | {rate:,.0f} | {gain:.2f}x |")
+    print("\nTiming the layers of a batch of 64 adds, once a second:", ", ".join(notes))
 
 
 if __name__ == "__main__":

@@ -44,8 +44,11 @@ SERVERS = {
     "detectd": Entry(Detectd, cells.GROUPS["all"], {}),
     "detectd-stock": Entry(Detectd, cells.PEER_CELLS, {"fuse": False}),
     "triton": Entry(Triton, cells.PEER_CELLS, {}),
+    "triton-4": Entry(Triton, (Cell(),), {"instances": 4}),
+    "triton-12": Entry(Triton, (Cell(),), {"instances": 12}),
     "triton-single": Entry(Triton, *_SINGLE),
     "mosec": Entry(Mosec, cells.PEER_CELLS, {}),
+    "mosec-6": Entry(Mosec, (Cell(),), {"instances": 6}),
     "mosec-single": Entry(Mosec, *_SINGLE),
     "mosec-opencv": Entry(
         Mosec, cells.PEER_CELLS, {"decoder": "opencv", "instances": 4, "threads": 4}

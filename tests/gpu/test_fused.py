@@ -93,3 +93,18 @@ def test_the_convolution_compiles_without_a_gpu(seed):
     case, chosen = convolution_case(seed)
     macros = case.plugin.macros(case.types, chosen)
     assert cuda.compile_cubin(convolution.SOURCE, ARCHITECTURE, **macros).startswith(b"\x7fELF")
+
+
+def test_every_layer_gets_a_tiling_that_fits_and_covers_it():
+    rng = np.random.default_rng(0)
+    for _ in range(3000):
+        window, stride, pad, dilation, kind = pick(rng, *SHAPES)
+        channels = 4 if kind == "image" else 8 * int(rng.integers(1, 257))
+        height, width, eighths = rng.integers(7, 300, 3).tolist()
+        geometry = (window, stride, pad, dilation, kind == "depthwise")
+        layer = tiling.Layer(height, width, channels, 8 * eighths, *geometry)
+        chosen = tiling.choose(layer, int(pick(rng, 1, 4, 16, 64)))
+        assert chosen.blocks_per_sm >= 1
+        assert chosen.stages == chosen.slabs or (chosen.stages >= 2 and chosen.passes == 1)
+        covered = chosen.filter_blocks * chosen.groups * chosen.passes
+        assert layer.filters <= 64 * covered <= 64 * chosen.packed_tiles - 64

@@ -1,9 +1,12 @@
 """The three benchmark networks, with their seeded weights."""
 
+from itertools import cycle
+
 import pytest
 
 from benchmarks import networks
 from detectd import Detector
+from detectd.detection import Query
 from detectd.models.load import load_model
 from tests.models.support import (
     assert_found_in,
@@ -38,9 +41,12 @@ def test_it_finds_a_few_boxes_that_depend_on_the_image(folder):
 def test_the_gpu_matches_the_cpu(folder):
     found = []
     for backend in ("cpu", "tensorrt"):
-        with Detector(str(folder), backend=backend, max_batch=1, lanes=1) as detector:
-            found.append([detector.detect(pixels, threshold=0.4) for pixels in PHOTOS])
-    for cpu, gpu in zip(*found, strict=True):
+        with Detector(str(folder), backend=backend, max_batch=16, lanes=1) as detector:
+            answers = detector.answers(
+                PHOTOS * (1 if backend == "cpu" else 6), Query(threshold=0.4)
+            )
+            found.append([answer.detections() for answer in answers])
+    for cpu, gpu in zip(cycle(found[0]), found[1]):
         assert len(cpu) >= 5
         assert_found_in([one for one in cpu if one.score >= 0.5], gpu)
         assert_found_in([one for one in gpu if one.score >= 0.5], cpu)

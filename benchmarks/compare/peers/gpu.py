@@ -55,7 +55,9 @@ class GpuNetwork:
             if setup.decoder == "nvjpeg":
                 self._decoder = open_decoder(self._gpu)
             self._resize = Kernel(SOURCE, "resize", **macros(spec))
-            self._engine = Engine(setup.network.read_bytes(), self._gpu.name)
+            # TensorRT-RTX's specialised kernels give wrong scores for VGG's heads.
+            specialise = setup.model.name != "ssd300"
+            self._engine = Engine(setup.network.read_bytes(), self._gpu.name, specialise)
 
             self._table = cuda.pagelocked_zeros(most, IMAGE_ROW)
             self._staging = cuda.pagelocked_empty((most, spec.height, spec.width, 3), np.uint8)

@@ -108,8 +108,7 @@ class FusedConvolution(Plugin):
     def _packed(self, tiling: Tiling) -> list[NDArray[Any]]:
         """Weights in the order of the tensor cores' registers, biases, and depthwise filters."""
         layer, filters = tiling.layer, self.bias.size
-        # Any tiling may round the filters up to four warpgroups, and prefetches past its last.
-        tiles = ceil_div(filters, 4 * TILE_FILTERS) * 4 + 1
+        tiles = tiling.packed_tiles
         taps_first = self.weights.reshape(filters, layer.channels, -1).transpose(0, 2, 1)
         matrix = taps_first.reshape(filters, -1, layer.depth)
         shifts = matrix.shape[1]

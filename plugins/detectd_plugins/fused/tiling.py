@@ -75,6 +75,11 @@ class Tiling:
         return ceil_div(self.layer.filters, TILE_FILTERS * self.groups * self.passes)
 
     @property
+    def packed_tiles(self) -> int:
+        """For any tiling: it may round them up to four warpgroups, and prefetches past them."""
+        return ceil_div(self.layer.filters, 4 * TILE_FILTERS) * 4 + 1
+
+    @property
     def filled(self) -> int:
         """The slots that hold data."""
         _, _, pitch, _ = self.layer.strips()
@@ -156,7 +161,8 @@ def choose(layer: Layer, batch: int) -> Tiling:
     tiling = _preferred(layer)
     while not tiling.blocks_per_sm or tiling.blocks(batch) < _ENOUGH_BLOCKS:
         if tiling.passes > 1 and tiling.blocks_per_sm:
-            tiling = replace(tiling, passes=ceil_div(tiling.passes, 2))
+            fewer = max(n for n in range(1, tiling.passes) if tiling.passes % n == 0)
+            tiling = replace(tiling, passes=fewer)
         elif tiling.pixels > PIXELS[0]:
             tiling = replace(tiling, pixels=PIXELS[PIXELS.index(tiling.pixels) - 1])
         else:

@@ -21,7 +21,7 @@ from detectd_plugins import cache
 
 log = logging.getLogger(__name__)
 
-# One lane in the network, one next in line, and two to keep the JPEG decoder busy.
+# One lane in the network, one next in line, and two decoding.
 LANES = 4
 
 
@@ -40,7 +40,7 @@ def open_tensorrt(spec: str, options: BackendOptions) -> "TensorRTBackend":
 
     gpu = Gpu(options.device)
     with gpu.current():
-        return TensorRTBackend(adopt(model, options, gpu.name), options, gpu)
+        return TensorRTBackend.from_program(adopt(model, options, gpu.name), options, gpu)
 
 
 class TensorRTBackend:
@@ -74,10 +74,26 @@ class TensorRTBackend:
                 raise
 
     @classmethod
+    def from_program(cls, program: Program, options: BackendOptions, gpu: Gpu) -> "TensorRTBackend":
+        if program.specialised:
+            try:
+                return cls(program, options, gpu)
+            except probe.Mismatch as error:
+                # On an H100, some of TensorRT-RTX 1.6's leave a convolution's bias out.
+                log.warning(
+                    "using TensorRT's general kernels, since with specialised ones %s", error
+                )
+        try:
+            return cls(replace(program, specialised=False), options, gpu)
+        except probe.Mismatch as error:
+            advice = "try --precision fp32" if program.precision == "fp16" else "try --backend cpu"
+            raise ModelError(f"{error}; {advice}") from None
+
+    @classmethod
     def from_file(cls, path: Path, options: BackendOptions) -> "TensorRTBackend":
         program = Program.deserialize(path.read_bytes(), str(path))
         try:
-            return cls(program, options, Gpu(options.device))
+            return cls.from_program(program, options, Gpu(options.device))
         except ModelError as error:
             raise ModelError(f"{path}, built with {program.release}: {error}; {REBUILD}") from error
 
@@ -95,7 +111,7 @@ class TensorRTBackend:
         if not built:
             try:
                 program = Program.deserialize(content, name)
-                return cls(replace(program, info=model.info), options, gpu)
+                return cls.from_program(replace(program, info=model.info), options, gpu)
             except ModelError as error:
                 log.warning("the cached engine is stale, so it is built again: %s", error)
                 cache.write(name, build())
@@ -108,10 +124,12 @@ class TensorRTBackend:
         with gpu.current():
             if not RTX:
                 try:
-                    return cls(build(model, options, gpu.architecture, inside=True), options, gpu)
+                    return cls.from_program(
+                        build(model, options, gpu.architecture, inside=True), options, gpu
+                    )
                 except DetectdError as error:
                     log.warning("plugins will run between engine segments, since: %s", error)
-            return cls(build(model, options, gpu.architecture), options, gpu)
+            return cls.from_program(build(model, options, gpu.architecture), options, gpu)
 
     def close(self) -> None:
         with self.gpu.current():

@@ -49,7 +49,7 @@ def build(
         probe = _probe(model, program)
     if trunk:
         program = replace(program, architecture=architecture, channels_last=True)
-    return replace(program, precision=options.precision, probe=probe)
+    return replace(program, precision=options.precision, specialised=RTX, probe=probe)
 
 
 def assemble(model: Model, draft: Draft, batches: tuple[int, int], inside: bool) -> Program:
@@ -73,6 +73,7 @@ def assemble(model: Model, draft: Draft, batches: tuple[int, int], inside: bool)
         release=RELEASE,
         precision="fp32",
         architecture=None,
+        specialised=False,
         batches=batches,
         channels_last=False,
         tensors={name: types[name] for name in used},

@@ -27,7 +27,6 @@ from detectd_plugins.plugin import Launcher, TensorType
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192)
 # The name of an engine's kernels that only move data, and belong to no layer of the model.
 REFORMAT = "(reformat)"
-SPECIALISE = False
 
 
 class Executor:
@@ -48,7 +47,9 @@ class Executor:
 
         steps = list(enumerate(program.steps))
         self._engines = {
-            i: Engine(s.plan, gpu.name, SPECIALISE) for i, s in steps if isinstance(s, PlanStep)
+            i: Engine(s.plan, gpu.name, program.specialised)
+            for i, s in steps
+            if isinstance(s, PlanStep)
         }
         plugins = {i: step for i, step in steps if isinstance(step, PluginStep)}
         with ThreadPoolExecutor(resources.cores()) as pool:  # NVRTC releases the GIL

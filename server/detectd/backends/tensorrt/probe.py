@@ -12,10 +12,16 @@ from detectd.backends.tensorrt.execute import Executor
 from detectd.errors import ModelError
 
 # FP16 costs a sound engine a few parts in a thousand; a wrong layer costs tenths.
-_TOLERANCE = 0.05
+_TYPICAL_ERROR = 0.05
+# Specialised kernels have an alternative, so they are held to it in every single value.
+_WORST_ERROR = 0.15
 _SCORE_TOLERANCE = 0.002
 _FEW = 7
 _FRAME = (640, 480)
+
+
+class Mismatch(ModelError):
+    pass
 
 
 def check(executor: Executor, lane: Lane) -> None:
@@ -28,21 +34,27 @@ def check(executor: Executor, lane: Lane) -> None:
         outcome = lane.run(np.array([job] * count, JOB))
         for name, expected in program.probe.expected.items():
             found = executor.read(name, count).reshape(count, -1).astype(np.float32)
-            errors = np.linalg.norm(found - expected.ravel(), axis=1)
-            error = errors.max() / (np.linalg.norm(expected) + 1e-6)
-            if not error <= _TOLERANCE:  # NaN too
-                advice = "try --precision fp32" if program.precision == "fp16" else "rebuild it"
-                raise ModelError(
+            errors, typical = found - expected.ravel(), _rms(expected.ravel()) + 1e-6
+            if program.specialised:
+                error, tolerance = np.abs(errors).max() / typical, _WORST_ERROR
+            else:
+                error, tolerance = _rms(errors).max() / typical, _TYPICAL_ERROR
+            if not error <= tolerance:  # NaN too
+                raise Mismatch(
                     f"{program.info.name} fails its self-check: on the GPU, in a batch of {count}, "
-                    f"{name} differs from the CPU's by {error:.0%}; {advice}"
+                    f"{name} differs from the CPU's by {error:.0%}"
                 )
     # NMS jumps at near ties, so DetectionOutput is held to its reference on the GPU's own inputs.
     rows, _ = head.plugin.reference(*(executor.read(name, 1) for name in head.inputs))
     if not _same_scores(outcome.rows[0], rows[0]):
-        raise ModelError(
+        raise Mismatch(
             f"{program.info.name} fails its self-check: {head.name} gives other scores on the "
-            "GPU than on the CPU; rebuild it"
+            "GPU than on the CPU"
         )
+
+
+def _rms(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.sqrt(np.square(values).mean(axis=-1))
 
 
 def _same_scores(found: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:

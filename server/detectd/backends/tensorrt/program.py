@@ -49,6 +49,7 @@ class Program:
     release: str  # of the TensorRT that built it
     precision: str
     architecture: int | None  # the compute capability that its fused kernels need, if it has any
+    specialised: bool  # whether TensorRT-RTX compiles its kernels anew for each batch size
     batches: tuple[int, int]  # the least and the most
     channels_last: bool  # whether the image is [N, H, W, 4] and not [N, C, H, W]
     tensors: dict[str, TensorType]  # all that the steps read and write, at batch 1
@@ -113,6 +114,7 @@ _PLAIN = (
     "release",
     "precision",
     "architecture",
+    "specialised",
     "batches",
     "channels_last",
     "layers",
