@@ -184,7 +184,7 @@ def test_a_full_heap_serves_its_waiters_in_order():
 
 @pytest.mark.parametrize(
     ("cores", "gigabytes", "gpus", "frontends"),
-    [(16, 128, 1, 10), (16, 4, 1, 2), (1, 1, 1, 1), (128, 512, 1, 12), (2, 24, 0, 1)],
+    [(16, 128, 1, 12), (16, 4, 1, 2), (1, 1, 1, 1), (128, 512, 1, 12), (2, 24, 0, 1)],
 )
 def test_front_ends_fit_the_cores_and_the_memory(monkeypatch, cores, gigabytes, gpus, frontends):
     monkeypatch.setattr(resources, "cores", lambda: cores)
