@@ -200,8 +200,8 @@ GOOD = {
     "jpeg-zeros-after-end": Good(lambda: jpeg() + bytes(5000), True),
     "jpeg-video-after-end": Good(lambda: jpeg() + np.random.default_rng(0).bytes(200_000), True),
     "jpeg-zeros-before-end": Good(lambda: jpeg()[:-2] + bytes(40) + END, True),
-    "jpeg-fill-bytes": Good(lambda: jpeg().replace(b"\xff\xc0", b"\xff\xff\xff\xc0", 1), True),
-    "jpeg-stray-bytes": Good(lambda: jpeg().replace(b"\xff\xc0", b"\0\1\xff\xc0", 1), True),
+    "jpeg-fill-bytes": Good(lambda: jpeg().replace(b"\xff\xc0", b"\xff\xff\xff\xc0", 1)),
+    "jpeg-stray-bytes": Good(lambda: jpeg().replace(b"\xff\xc0", b"\0\1\xff\xc0", 1)),
     "jpeg-exif-garbage": Good(lambda: jpeg(exif=b"Exif\0\0not a directory"), True),
     "jpeg-exif-cut": Good(lambda: jpeg(exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x09\1\x12\0"), True),
     "jpeg-exif-orientation-9": Good(

@@ -12,6 +12,7 @@ from PIL import Image
 from detectd.errors import BadImage, TooLarge
 from detectd.images.header import Header, read_header
 from tests.images import cases
+from tests.support import encode, photo
 
 
 @st.composite
@@ -87,3 +88,10 @@ def test_fuzzing_finds_no_crash_and_no_false_header(tmp_path):
     )
     assert run.returncode == 0, run.stdout + run.stderr[-2000:]
     assert "Done 30000 runs" in run.stderr
+
+
+def test_a_file_with_bytes_between_its_segments_is_left_to_the_cpu():
+    file = encode(photo("coffee"))
+    frame = file.index(b"\xff\xc0")
+    assert read_header(file).baseline
+    assert not read_header(file[:frame] + b"\0\xff\x01" + file[frame:]).baseline

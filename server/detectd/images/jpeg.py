@@ -40,12 +40,13 @@ def check_scans(data: bytes) -> None:
 def _read_markers(data: bytes) -> tuple[int, int, int, bool]:
     process = orientation = 0
     frame = b""
-    huffman = quantization = rgb = False
+    huffman = quantization = rgb = stray = False
     at = 2
     for _ in range(_MAX_SEGMENTS):
         marker = data[at + 1]
         if data[at] != 0xFF or marker in _BARE:  # decoders skip what lies between segments
             at = data.find(b"\xff", at + 1) % (len(data) + 1)  # -1 wraps round to the end
+            stray = True  # but not all alike, and nvJPEG must find the size that we found
             continue
         start = at + 4
         at += 2 + data[at + 2] * 256 + data[at + 3]
@@ -82,7 +83,7 @@ def _read_markers(data: bytes) -> tuple[int, int, int, bool]:
         and quantization
         and data[start] == components  # all in one scan
         and frame[7::3] in _ORDINARY_SAMPLING
-        and not (rgb or frame[6::3] == b"RGB")
+        and not (stray or rgb or frame[6::3] == b"RGB")
         and width >= _MIN_SIDE <= height
     )
     return width, height, orientation or 1, baseline
