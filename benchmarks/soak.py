@@ -24,7 +24,7 @@ import typer
 import uvloop
 from PIL import Image
 
-from tests.server import Server, wait_until
+from tests.server import Server
 from tests.serving.helpers import FACE, request
 from tests.support import encode, iou, photo
 
@@ -38,6 +38,7 @@ KINDS: list[tuple[int, int, dict[str, Any], float]] = [
     (400, 300, {"progressive": True}, 0.005),
     (300, 300, {"format": "PNG"}, 0.005),
 ]
+WARM_UP = 8  # requests on each connection
 PLACES = 4  # of the face, in each kind
 BAD_SHARE, LEAVING_SHARE = 0.05, 0.005
 ANSWER_SECONDS = 90  # longer than the server's own time-outs
@@ -177,12 +178,21 @@ def read(server: Server) -> Reading:
     )
 
 
+def settled(server: Server) -> Reading:
+    """Once the server has seen the clients' connections close."""
+    time.sleep(1)
+    return read(server)
+
+
 def soak(
     server: Server, requests: int, processes: int, connections: int, kills: int, seconds: float
 ) -> dict[str, Any]:
     """The report, whose "faults" is empty if all was well."""
     cases = make_cases(server)
-    before = halfway = read(server)
+    # Each process opens a few descriptors for good on its first work, such as libuv's spare one.
+    client_process(server.port, cases, WARM_UP * connections, connections, time.monotonic() + 60)
+    before = halfway = settled(server)
+    warm = server.metric("detectd_requests_total", status=200)
     readings, started = {}, time.monotonic()
     # Early, so that the last worker lives long enough to show a leak.
     kill_at = [0.3 * (index + 1) / kills for index in range(kills)]
@@ -191,7 +201,7 @@ def soak(
         each = max(1, connections // processes), started + seconds
         futures = [pool.submit(client_process, server.port, cases, n, *each) for n in shares]
         while wait(futures, 0.25).not_done:
-            progress = server.metric("detectd_requests_total", status=200) / requests
+            progress = (server.metric("detectd_requests_total", status=200) - warm) / requests
             if kill_at and progress > kill_at[0] and server.ready():
                 random.choice(server.workers()).kill()
                 del kill_at[0]
@@ -201,9 +211,7 @@ def soak(
     elapsed = time.monotonic() - started
     verdicts = sum((future.result() for future in futures), Counter[str]())
     most_descriptors = before.descriptors + SLACK_DESCRIPTORS
-    with suppress(AssertionError):  # the server needs a moment to see the connections close
-        wait_until(lambda: read(server).descriptors <= most_descriptors, 10)
-    after = read(server)
+    after = settled(server)
 
     faults = [f"{verdicts[kind]} {kind}" for kind in ("wrong", "unanswered") if verdicts[kind]]
     if verdicts["right"] + verdicts["refused"] < requests:
