@@ -44,7 +44,6 @@ SERVERS = {
     "detectd": Entry(Detectd, cells.GROUPS["all"], {}),
     "detectd-stock": Entry(Detectd, cells.PEER_CELLS, {"fuse": False}),
     "triton": Entry(Triton, cells.PEER_CELLS, {}),
-    "triton-4": Entry(Triton, (Cell(),), {"instances": 4}),
     "triton-12": Entry(Triton, (Cell(),), {"instances": 12}),
     "triton-single": Entry(Triton, *_SINGLE),
     "mosec": Entry(Mosec, cells.PEER_CELLS, {}),

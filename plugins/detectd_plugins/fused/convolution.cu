@@ -2,8 +2,8 @@
 // concatenation or a depthwise convolution before; a residual, an activation and a split after.
 //
 // A block computes PIXELS output positions. It fills a tile of shared memory with their inputs, a
-// SLAB of channels at a time, in rows of ROW chunks, one to a slot. Each of its GROUPS warpgroups then
-// multiplies the tile by 64 filters, which stream from L2 straight into registers, and does so
+// SLAB of channels at a time, in rows of ROW chunks, one to a slot. Each of its GROUPS warpgroups
+// then multiplies the tile by 64 filters, which stream from L2 straight into registers, and does so
 // PASSES times. The tile is filled in one of three ways:
 //
 //   gather     a slot is an output position; its window's pixels count as further channels
@@ -28,7 +28,9 @@ struct alignas(8) Window {
     int pixel;
     unsigned inside;
 
-    __device__ bool has(int row, int column) const { return inside >> row & inside >> 16 + column & 1; }
+    __device__ bool has(int row, int column) const {
+        return inside >> row & inside >> 16 + column & 1;
+    }
 };
 
 struct Shared {  // Tiling.shared_bytes
@@ -63,10 +65,12 @@ __device__ void map_positions(Shared& shared, int first, int batch) {
 #pragma unroll
         for (int i = 0; i < GATHERED; ++i) inside |= (unsigned(top + i * DILATION) < HEIGHT) << i;
 #pragma unroll
-        for (int i = 0; i < COLUMNS; ++i) inside |= (unsigned(left + i * DILATION) < WIDTH) << 16 + i;
+        for (int i = 0; i < COLUMNS; ++i)
+            inside |= (unsigned(left + i * DILATION) < WIDTH) << 16 + i;
         shared.windows[slot] = {(image * HEIGHT + top) * WIDTH + left, image < batch ? inside : 0};
         const bool real = image < batch && y < OUT_HEIGHT && across < STRIP && x < OUT_WIDTH;
-        if (slot < PIXELS) shared.targets[slot] = real ? (image * OUT_HEIGHT + y) * OUT_WIDTH + x : -1;
+        if (slot < PIXELS)
+            shared.targets[slot] = real ? (image * OUT_HEIGHT + y) * OUT_WIDTH + x : -1;
     }
     __syncthreads();
 }
@@ -95,7 +99,8 @@ __device__ void copy_slab(Shared& shared, int slab, Inputs input) {
         for (int slot = threadIdx.x / LANES; slot < FILLED; slot += THREADS / LANES) {
             const Window window = shared.windows[slot];
             const bool present = row < GATHERED && window.has(row, column);
-            __half* target = reinterpret_cast<__half*>(stage + place(slot, within / 8)) + within % 8;
+            __half* target =
+                reinterpret_cast<__half*>(stage + place(slot, within / 8)) + within % 8;
             copy_async<2 * UNIT>(target, source.at(present ? window.pixel + shift : 0), present);
         }
     }
@@ -110,7 +115,8 @@ __device__ void convolve_depthwise(Shared& shared, const __half* input, const __
         const bool real = 8 * chunk < CHANNELS;
         Chunk taps[TAPS + 1];
 #pragma unroll
-        for (int tap = 0; tap <= TAPS; ++tap) taps[tap] = load(filters + tap * CHANNELS + 8 * chunk, real);
+        for (int tap = 0; tap <= TAPS; ++tap)
+            taps[tap] = load(filters + tap * CHANNELS + 8 * chunk, real);
 #pragma unroll 1
         for (int slot = threadIdx.x / LANES * RUN; slot < PIXELS; slot += THREADS / LANES * RUN) {
             const Window window = shared.windows[slot];
@@ -123,12 +129,14 @@ __device__ void convolve_depthwise(Shared& shared, const __half* input, const __
                 Chunk line[COLUMNS];
 #pragma unroll
                 for (int x = 0; x < COLUMNS; ++x)
-                    line[x] = load(corner + (row * WIDTH + x) * CHANNELS, real && window.has(row, x));
+                    line[x] =
+                        load(corner + (row * WIDTH + x) * CHANNELS, real && window.has(row, x));
 #pragma unroll
                 for (int i = 0; i < RUN * WINDOW * 4; ++i) {
                     const int out = i / 4 / WINDOW, x = i / 4 % WINDOW, pair = i % 4;
-                    sums[out].pair[pair] = __hfma2(line[out * STRIDE + x].pair[pair],
-                                                   taps[row * WINDOW + x].pair[pair], sums[out].pair[pair]);
+                    sums[out].pair[pair] =
+                        __hfma2(line[out * STRIDE + x].pair[pair],
+                                taps[row * WINDOW + x].pair[pair], sums[out].pair[pair]);
                 }
             }
 #pragma unroll
@@ -180,7 +188,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 convolution(INPUTS OUTPUTS const __half* residual, const uint4* __restrict__ weights,
             const float* __restrict__ biases, const __half* __restrict__ depthwise, int batch) {
 #undef TENSOR
-#define TENSOR(name, first, channels) if (first == 0 || channel >= first) column = {name + (channel - first), channels};
+#define TENSOR(name, first, channels) \
+    if (first == 0 || channel >= first) column = {name + (channel - first), channels};
     const auto input = [=](int channel) { Column column; INPUTS return column; };
     const auto output = [=](int channel) { Column column; OUTPUTS return column; };
     extern __shared__ __align__(1024) unsigned char memory[];
@@ -204,7 +213,8 @@ convolution(INPUTS OUTPUTS const __half* residual, const uint4* __restrict__ wei
         fetch_weights();  // only now are there registers for them
     } else {
 #pragma unroll 1
-        for (int slab = 0; slab < STAGES - !RESIDENT; ++slab) copy_slab(shared, slab, input), commit_copies();
+        for (int slab = 0; slab < STAGES - !RESIDENT; ++slab)
+            copy_slab(shared, slab, input), commit_copies();
     }
     if (RESIDENT) publish_copies<0>();
 
@@ -234,7 +244,9 @@ convolution(INPUTS OUTPUTS const __half* residual, const uint4* __restrict__ wei
                 begin_multiplies(sums);
 #pragma unroll
                 for (int step = 0; step < STEPS; ++step)
-                    multiply_async<PIXELS, ROW>(sums, current[step], pixels + 2 * step / ROW * SLOTS * ROW + 2 * step % ROW);
+                    multiply_async<PIXELS, ROW>(
+                        sums, current[step],
+                        pixels + 2 * step / ROW * SLOTS * ROW + 2 * step % ROW);
                 finish_multiplies(sums);
             }
         }

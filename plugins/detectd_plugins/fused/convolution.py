@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveInt
 
 from detectd_plugins.fused.tiling import TILE_FILTERS, Layer, Tiling, choose
-from detectd_plugins.launch import ceil_div
 from detectd_plugins.plugin import Array, Launcher, Plugin, TensorType, describe
 
 SOURCE = Path(__file__).with_suffix(".cu")

@@ -41,7 +41,8 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 // Shows the tensor cores all that the block has written, but for the PENDING latest commits.
 template <int PENDING>
 __device__ inline void publish_copies() {
-    asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" :: "n"(PENDING) : "memory");
+    asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(PENDING)
+                 : "memory");
     __syncthreads();
 }
 
@@ -67,7 +68,10 @@ __device__ inline int swizzle(int chunk) { return chunk ^ chunk / 8 % CHUNKS; }
 // Describes such a tile to the tensor cores, a pixel to a row. Adding n moves it n chunks.
 template <int CHUNKS>
 __device__ inline unsigned long long describe(const Chunk* first) {
-    constexpr unsigned long long MODE = CHUNKS == 8 ? 1 : CHUNKS == 4 ? 2 : 3, EIGHT_ROWS = 8 * CHUNKS;
+    constexpr unsigned long long MODE = CHUNKS == 8   ? 1
+                                        : CHUNKS == 4 ? 2
+                                                      : 3,
+                                 EIGHT_ROWS = 8 * CHUNKS;
     return shared_address(first) / sizeof(Chunk) | 1 << 16 | EIGHT_ROWS << 32 | MODE << 62;
 }
 

@@ -6,8 +6,10 @@ constexpr int CHUNKS = CHANNELS / 8;
 extern "C" __global__ void pooling(const __half* input, Chunk* output, int count) {
     const unsigned index = blockIdx.x * blockDim.x + threadIdx.x, pixel = index / CHUNKS;
     if (index >= count) return;
-    const int top = pixel / OUT_WIDTH % OUT_HEIGHT * STRIDE - PAD, left = pixel % OUT_WIDTH * STRIDE - PAD;
-    input += size_t(pixel / (OUT_WIDTH * OUT_HEIGHT)) * HEIGHT * WIDTH * CHANNELS + index % CHUNKS * 8;
+    const int top = pixel / OUT_WIDTH % OUT_HEIGHT * STRIDE - PAD,
+              left = pixel % OUT_WIDTH * STRIDE - PAD;
+    input +=
+        size_t(pixel / (OUT_WIDTH * OUT_HEIGHT)) * HEIGHT * WIDTH * CHANNELS + index % CHUNKS * 8;
 
     // Past the edge, the edge repeats.
     Chunk result;

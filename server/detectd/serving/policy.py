@@ -8,7 +8,6 @@ from detectd.backends.base import Backend
 # A GPU's lanes share one device, so a small batch beside running ones only slows them. With this
 # many lanes running, another starts once this share of a full batch is waiting.
 FILL = (0, 1 / 8, 1 / 2, 3 / 4)
-STEP = 16  # between the larger batch sizes that the GPU has graphs for
 # But no image is held back for longer: what is running may be one huge photo.
 HOLD_SECONDS = 0.003
 # How often a lane that is held back counts the queue again, if no batch ends first.
@@ -16,6 +15,7 @@ RECOUNT_SECONDS = 0.0002
 # After a lone image, its lane stays awake this long for a client that sends one after another.
 LINGER_SECONDS = 0.002
 _LONE_PIXELS = 1280 * 720
+STEP = 16  # between the larger batch sizes that the GPU has graphs for
 
 
 def batch_size(backend: Backend, waiting: int, running: int, held: float) -> int:

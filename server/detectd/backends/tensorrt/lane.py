@@ -22,8 +22,9 @@ from detectd.errors import BackendError
 from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
 from detectd_plugins.cuda import Kernel, check, to_device, to_host
 
-# How many pixels of JPEGs a lane decodes at once: 28 frames of 1080p, or four large photos.
-JPEG_PIXELS = 28 * 1920 * 1080
+# How many pixels of JPEGs a lane decodes at once: a phone's photo for each of the hardware
+# decoder's seven engines, or 41 frames of 1080p.
+JPEG_PIXELS = 7 * 4032 * 3024
 _ALIGNMENT = 256
 # Pictures up to this size join the network's queue while they still decode. A larger one would
 # hold that queue up, so its batch waits first.

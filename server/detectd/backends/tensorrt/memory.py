@@ -10,7 +10,7 @@ def lay_out(program: Program, batch: int) -> tuple[dict[str, int], int]:
     steps = program.steps
     written = {name: index for index, step in enumerate(steps) for name in step.outputs}
     last_read = {name: index for index, step in enumerate(steps) for name in step.inputs}
-    # The program's own inputs and outputs are never overwritten, nor is what the probe reads.
+    # These last to the end of a run: the program's inputs and outputs, and what the probe reads.
     kept = {*program.head.inputs, *program.head.outputs, *(set(program.tensors) - set(written))}
 
     spans: dict[str, tuple[int, int]] = {}

@@ -47,8 +47,8 @@ __device__ void sample(const Picture& p, int x, int y, float (&rgb)[3]) {
     }
 }
 
-extern "C" __global__ void preprocess(const Picture* __restrict__ pictures, int count, ELEMENT* input,
-                                      float* thresholds, float* extents) {
+extern "C" __global__ void preprocess(const Picture* __restrict__ pictures, int count,
+                                      ELEMENT* input, float* thresholds, float* extents) {
     const int n = blockIdx.y, pixel = blockIdx.x * blockDim.x + threadIdx.x;
     if (pixel >= WIDTH * HEIGHT) return;
     if (n >= count) {  // padding of the batch: no score passes this threshold

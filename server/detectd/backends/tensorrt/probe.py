@@ -9,6 +9,7 @@ from PIL import Image
 
 from detectd.backends.base import JOB, Lane
 from detectd.backends.tensorrt.execute import Executor
+from detectd.backends.tensorrt.jpeg.decoders import HARDWARE_ENGINES
 from detectd.errors import ModelError
 
 # FP16 costs a sound engine a few parts in a thousand; a wrong layer costs tenths.
@@ -16,7 +17,6 @@ _TYPICAL_ERROR = 0.05
 # Specialised kernels have an alternative, so they are held to it in every single value.
 _WORST_ERROR = 0.15
 _SCORE_TOLERANCE = 0.002
-_FEW = 7
 _FRAME = (640, 480)
 
 
@@ -69,6 +69,6 @@ def warm(lanes: Sequence[Lane], batch: int) -> None:
     Image.linear_gradient("L").convert("RGB").resize(_FRAME).save(file, "JPEG")
     frame = np.frombuffer(file.getvalue(), np.uint8)
     jobs = np.array([(frame.ctypes.data, len(frame), *_FRAME, 1.0, True, 1)] * batch, JOB)
-    for size in (_FEW, batch):
+    for size in (HARDWARE_ENGINES, batch):
         for lane in lanes:
             lane.run(jobs[:size])

@@ -12,13 +12,13 @@ from detectd.backends.tensorrt.jpeg.kernels import KernelDecoder
 # Two batches keep the hardware's engines busy; with more it loses a seventh of its rate.
 HARDWARE_DECODERS = 2
 KERNEL_DECODERS = 2
-_HARDWARE_ENGINES = 7
+HARDWARE_ENGINES = 7
 _LONG_FILE = 200 << 10
 
 
 def best_for(jobs: Table) -> Decoder:
     """The hardware is quicker over a file, but the kernels take all of a batch's files at once."""
-    few, long = len(jobs) <= _HARDWARE_ENGINES, jobs["length"].sum() >= _LONG_FILE * len(jobs)
+    few, long = len(jobs) <= HARDWARE_ENGINES, jobs["length"].sum() >= _LONG_FILE * len(jobs)
     return Decoder.NVJPEG_HARDWARE if few or long else Decoder.CUDA
 
 

@@ -22,8 +22,8 @@ FILE = np.dtype(  # struct File in header.cuh
         ("layout", np.int32, 8),
     ]
 )
-# For one batch's files. The most pixels that a batch may have take about a third of it.
-ROOM = 32 << 20
+# For one batch's files. The most pixels that a batch may have take about half of it.
+ROOM = 48 << 20
 _WINDOW_BYTES = THREADS * 272 * 9 // 8 + 24  # struct Window in scan.cu
 _ALIGNMENT = 16
 _LIBC = ctypes.CDLL(None, use_errno=True)

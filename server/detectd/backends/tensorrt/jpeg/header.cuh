@@ -61,7 +61,10 @@ struct Table {
         const int symbol = symbols[offsets[length - 1] + (first_16 >> 16 - length) & 255];
         const int run = symbol >> 4, size = symbol & 15;
         const bool legal = ac ? size <= 10 && (size || run % 15 == 0) : symbol <= 11;
-        return Step::of(length + size, size, !legal ? Step::ILLEGAL : ac && !symbol ? Step::END_OF_BLOCK : run + 1);
+        return Step::of(length + size, size,
+                        !legal          ? Step::ILLEGAL
+                        : ac && !symbol ? Step::END_OF_BLOCK
+                                        : run + 1);
     }
 };
 
@@ -74,7 +77,9 @@ struct Scan {
 
 // For one thread.
 __device__ void read_header(File& file, Scan& scan) {
-    const auto byte = [data = file.data, length = file.length](int at) { return at < length ? data[at] : 0; };
+    const auto byte = [data = file.data, length = file.length](int at) {
+        return at < length ? data[at] : 0;
+    };
     const auto word = [&](int at) { return byte(at) << 8 | byte(at + 1); };
     int huffman[2][4] = {}, quantizers[4] = {}, frame = 0, restart = 0, at = 2;
     scan.start = 0;
@@ -121,7 +126,9 @@ __device__ void build_tables(const File& file, Scan& scan) {
 #pragma unroll 1
     for (int t = 0; t < tables; ++t) {
         Table& table = scan.tables[t / 2][t % 2];
-        const auto byte = [&](int at) { return file.data[min(scan.sources[t / 2][t % 2] + at, file.length - 1)]; };
+        const auto byte = [&](int at) {
+            return file.data[min(scan.sources[t / 2][t % 2] + at, file.length - 1)];
+        };
         table.symbols[thread] = byte(16 + thread);
         if (thread != 32 * t) continue;
         for (int i = 0, code = 0, index = 0; i < 16; ++i, code *= 2) {
@@ -137,7 +144,8 @@ __device__ void build_tables(const File& file, Scan& scan) {
         Step steps[8];  // all are found before any is stored, so that the limits stay in registers
 #pragma unroll
         for (int i = 0, index = thread; i < 8; ++i, index += 256)
-            steps[i] = i < 4 ? table.search(index << 6, t % 2, 10) : table.search(0xF800 | index, t % 2);
+            steps[i] =
+                i < 4 ? table.search(index << 6, t % 2, 10) : table.search(0xF800 | index, t % 2);
 #pragma unroll
         for (int i = 0; i < 8; ++i) table.quick[256 * i + thread] = steps[i];
     }

@@ -6,8 +6,9 @@ constexpr int THREADS = 256;
 
 __device__ void inverse_dct(const float (&in)[8], float (&out)[8]) {
     // cos(i pi / 16) / 2
-    constexpr float HALF_COSINES[] = {0.5f,        0.49039264f, 0.46193977f, 0.41573481f, 0.35355339f,
-                                      0.27778512f, 0.19134172f, 0.09754516f, 0.f};
+    constexpr float HALF_COSINES[] = {0.5f,        0.49039264f, 0.46193977f,
+                                      0.41573481f, 0.35355339f, 0.27778512f,
+                                      0.19134172f, 0.09754516f, 0.f};
 #pragma unroll
     for (int x = 0; x < 8; ++x) {
         out[x] = in[0] * HALF_COSINES[4];
@@ -19,7 +20,9 @@ __device__ void inverse_dct(const float (&in)[8], float (&out)[8]) {
     }
 }
 
-__device__ unsigned to_byte(float value) { return __float2uint_rn(fminf(fmaxf(value, 0.f), 255.f)); }
+__device__ unsigned to_byte(float value) {
+    return __float2uint_rn(fminf(fmaxf(value, 0.f), 255.f));
+}
 
 // Eight threads take a block: a column each, and then a row. Its 64 samples go, row by row, where
 // its first 32 coefficients were.
@@ -29,10 +32,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) transform(const File* file
     if (!file.sound) return;
     const int thread = threadIdx.x, line = thread % 8;
     if (thread < 64 * file.components)
-        quantizers[thread / 64][UNZIGZAG[thread % 64]] = file.data[file.quantizers[thread / 64] + thread % 64];
+        quantizers[thread / 64][UNZIGZAG[thread % 64]] =
+            file.data[file.quantizers[thread / 64] + thread % 64];
     __syncthreads();
 
-    for (int first = blockIdx.x * THREADS / 8; first < file.blocks; first += gridDim.x * THREADS / 8) {
+    for (int first = blockIdx.x * THREADS / 8; first < file.blocks;
+         first += gridDim.x * THREADS / 8) {
         const int block = first + thread / 8;
         short* stored = file.coefficients + 64ll * min(block, file.blocks - 1);
         const float* quantizer = quantizers[file.component(block % file.mcu_blocks())] + 8 * line;
@@ -66,11 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) colour(const File* files) 
         return halved ? min(max(at / 2 + (at % 2 ? 1 : -1), 0), (size - 1) / 2) : at;
     };
     const auto row = [&](int mcu_row, int block, int y) {
-        const long long offset = (long long)mcu_row * file.columns * mcu + block * BLOCK + y % 8 * 8;
+        const long long offset =
+            (long long)mcu_row * file.columns * mcu + block * BLOCK + y % 8 * 8;
         return reinterpret_cast<const unsigned char*>(file.coefficients) + offset;
     };
 
-    for (int y = (blockIdx.x * THREADS + threadIdx.x) / 32; y < file.height; y += gridDim.x * THREADS / 32) {
+    for (int y = (blockIdx.x * THREADS + threadIdx.x) / 32; y < file.height;
+         y += gridDim.x * THREADS / 32) {
         const int near_y = y >> halved_y, far_y = next(y, file.height, halved_y);
         const unsigned char* luma = row(near_y / 8, (y / 8 & halved_y) * file.across, y);
         const unsigned char* near = row(near_y / 8, file.across * file.down, near_y);
@@ -80,7 +87,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) colour(const File* files) 
             const int a = near_x / 8 * mcu + near_x % 8, b = far_x / 8 * mcu + far_x % 8;
             const auto chroma = [&](int block) {
                 if (file.components == 1) return 0;
-                return (9 * near[block + a] + 3 * (near[block + b] + far[block + a]) + far[block + b] + 8) / 16 - 128;
+                return (9 * near[block + a] + 3 * (near[block + b] + far[block + a]) +
+                        far[block + b] + 8) /
+                           16 -
+                       128;
             };
             const float gray = luma[near_x / 8 * mcu + (x / 8 & halved_x) * BLOCK + x % 8];
             const float blue = chroma(0), red = chroma(BLOCK);

@@ -22,7 +22,8 @@ struct Window {  // _WINDOW_BYTES in files.py
     // The first marker in these bytes, as a bit; or else some bit past them.
     __device__ int next_marker(int from, int to) const {
         for (; from < to; from = from / 32 * 32 + 32)
-            if (const unsigned ahead = markers[from / 32] >> from % 32) return 8 * (from + __ffs(ahead) - 1);
+            if (const unsigned ahead = markers[from / 32] >> from % 32)
+                return 8 * (from + __ffs(ahead) - 1);
         return 8 * to;
     }
 };
@@ -48,7 +49,9 @@ template <bool STORE>
 __device__ unsigned unstuff(Window& window, unsigned at, const File& file, int piece, int first) {
     bool escaped = piece > first && piece <= file.length && file.data[piece - 1] == 0xFF;
     const int last = min(piece + RAW_PIECE, file.length + 1);
-    const auto fetch = [&](int from) { return from < file.length ? *reinterpret_cast<const uint4*>(file.data + from) : uint4{}; };
+    const auto fetch = [&](int from) {
+        return from < file.length ? *reinterpret_cast<const uint4*>(file.data + from) : uint4{};
+    };
     uint4 ahead = fetch(piece);
 #pragma unroll 1
     for (int from = piece; from < last; from += 16) {
@@ -57,10 +60,13 @@ __device__ unsigned unstuff(Window& window, unsigned at, const File& file, int p
         unsigned markers = 0;
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
-            const bool ended = from + i == file.length, wanted = from + i >= first & from + i < last;
+            const bool ended = from + i == file.length,
+                       wanted = from + i >= first & from + i < last;
             const unsigned byte = ended ? 0 : words[i / 4] >> i % 4 * 8 & 0xFF;
             const bool kept = wanted & (escaped | byte != 0xFF);
-            if (STORE && kept) reinterpret_cast<unsigned char*>(window.words)[at ^ 3] = escaped & !byte ? 0xFF : byte;
+            if (STORE && kept)
+                reinterpret_cast<unsigned char*>(window.words)[at ^ 3] =
+                    escaped & !byte ? 0xFF : byte;
             markers |= (ended | kept & escaped & byte != 0) << at - start;
             at += kept, escaped = wanted & byte == 0xFF;
         }
@@ -76,7 +82,8 @@ __device__ unsigned unstuff(Window& window, unsigned at, const File& file, int p
 __device__ int fill(Window& window, const File& file, int start, int first, int (&sums)[THREADS]) {
     for (int i = threadIdx.x; i < WINDOW / 32 + 2; i += THREADS) window.markers[i] = 0;
     const int piece = start + threadIdx.x * RAW_PIECE;
-    unstuff<true>(window, sum_before(unstuff<false>(window, 0, file, piece, first), sums), file, piece, first);
+    unstuff<true>(window, sum_before(unstuff<false>(window, 0, file, piece, first), sums), file,
+                  piece, first);
     return sums[THREADS - 2];
 }
 
@@ -99,8 +106,8 @@ struct Reading {
     bool sound;  // a guess calls every marker unsound, since it cannot tell where one is due
 };
 
-// `begin` and `end` are bytes of the window. Each symbol waits for the one before, and every lane of
-// the warp for any lane's branch: so the loop has one branch, for what is rare.
+// `begin` and `end` are bytes of the window. Each symbol waits for the one before, and every lane
+// of the warp for any lane's branch: so the loop has one branch, for what is rare.
 template <bool GUESSING>
 __device__ Reading read_piece(const File& file, const Scan& scan, const Window& window, int begin,
                               int end, State entry, int blocks, const unsigned char* unzigzag) {
@@ -118,15 +125,18 @@ __device__ Reading read_piece(const File& file, const Scan& scan, const Window& 
         if (unsigned(step.bits() - 1) >= unsigned(marker - bit)) {
             step = tables[table].search(bits >> 16, coefficient > 0);
             if (bit + step.bits() > marker) {  // what is left before it can only be padding
-                const int expected = GUESSING || !interval ? -1 : RST0 + (blocks / interval + 7) % 8;
-                sound &= between_mcus && !restarted && marker - bit < 8 && window.byte(marker / 8) == expected;
+                const int expected =
+                    GUESSING || !interval ? -1 : RST0 + (blocks / interval + 7) % 8;
+                sound &= between_mcus && !restarted && marker - bit < 8 &&
+                         window.byte(marker / 8) == expected;
                 bit = marker + 8, block = coefficient = table = 0, restarted = true;
                 high = window.words[bit >> 5], low = window.words[(bit >> 5) + 1];
                 marker = window.next_marker(bit / 8, end + 4);
                 continue;
             }
         }
-        if (!GUESSING && interval && between_mcus) sound &= restarted == (blocks && blocks % interval == 0);
+        if (!GUESSING && interval && between_mcus)
+            sound &= restarted == (blocks && blocks % interval == 0);
         const bool next_word = (bit & 31) + step.bits() >= 32;
         high = next_word ? low : high, low = next_word ? ahead : low;
         bit += step.bits(), coefficient += step.coefficients(), restarted = false;
@@ -155,7 +165,8 @@ __device__ void undo_differences(const File& file, int interval) {
     int last[3] = {};
     const auto walk = [&](bool rewrite) {
         bool restarted = false;
-        for (int mcu = thread * run; mcu < min(thread * run + run, file.blocks); mcu += mcu_blocks) {
+        for (int mcu = thread * run; mcu < min(thread * run + run, file.blocks);
+             mcu += mcu_blocks) {
             if (interval && mcu % interval == 0) last[0] = last[1] = last[2] = 0, restarted = true;
             short* first = file.coefficients + 64ll * mcu;
             int values[6];  // four luma and two chroma at most; all are fetched before any is used
@@ -176,7 +187,8 @@ __device__ void undo_differences(const File& file, int interval) {
     for (int c = 0; c < 3; ++c) totals[thread][c] = last[c], last[c] = 0;
     __syncthreads();
     for (int earlier = 0; earlier < thread; ++earlier)
-        for (int c = 0; c < 3; ++c) last[c] = (restarts[earlier] ? 0 : last[c]) + totals[earlier][c];
+        for (int c = 0; c < 3; ++c)
+            last[c] = (restarts[earlier] ? 0 : last[c]) + totals[earlier][c];
     walk(true);
 }
 
