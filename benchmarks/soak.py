@@ -168,14 +168,13 @@ def client_process(
 
 
 def read(server: Server) -> Reading:
+    gpu = int(server.metric("detectd_gpu_memory_used_bytes"))  # first: NVML opens descriptors
     host = descriptors = 0
     for process in (psutil.Process(server.process.pid), *server.frontends(), *server.workers()):
         with suppress(psutil.Error):
             host += process.memory_info().rss
             descriptors += process.num_fds()
-    return Reading(
-        host >> 20, int(server.metric("detectd_gpu_memory_used_bytes")) >> 20, descriptors
-    )
+    return Reading(host >> 20, gpu >> 20, descriptors)
 
 
 def settled(server: Server) -> Reading:
