@@ -1,9 +1,12 @@
 """The fused kernels against their references, over seeded shapes, fusions and tilings."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from detectd_plugins.fused import ARCHITECTURE, FusedConvolution, FusedPooling, convolution, tiling
+from detectd_plugins.launch import ceil_div
 from tests.plugins import device
 from tests.plugins.cases import Case, pick
 
@@ -22,6 +25,24 @@ SHAPES = [
     (3, 1, 1, 1, "depthwise"),
     (3, 2, 0, 1, "depthwise"),
 ]
+
+
+def candidates(layer):
+    """Every sensible tiling that fits a multiprocessor."""
+    tiles = ceil_div(layer.filters, tiling.TILE_FILTERS)
+    depth = ceil_div(layer.depth, 16) * 16
+    slabs = {min(depth, 64), *(s for s in ((32,) if layer.halo else (128,)) if depth > s)}
+    found = []
+    for slab in slabs:
+        count = ceil_div(depth, slab)
+        for pixels in tiling.PIXELS:
+            for groups in (g for g in (1, 2, 4) if g <= tiles):
+                whole = tiling.Tiling(layer, pixels, groups, 1, slab, count)
+                if layer.depthwise or count <= 4:
+                    found += [whole, replace(whole, passes=ceil_div(tiles, groups))]
+                if not layer.depthwise and count > 2:
+                    found.append(replace(whole, stages=2 if layer.halo else 3))
+    return [one for one in dict.fromkeys(found) if one.blocks_per_sm]
 
 
 def convolution_case(seed):
@@ -48,7 +69,7 @@ def convolution_case(seed):
         (output,) = case.plugin.outputs(case.types)
         residual = _noise(rng, output.shape)
         case = Case(FusedConvolution(**fields, residual=True), [*case.inputs, residual])
-    return case, pick(rng, *tiling.candidates(case.plugin.layer(case.types)))
+    return case, pick(rng, *candidates(case.plugin.layer(case.types)))
 
 
 def _noise(rng, shape):

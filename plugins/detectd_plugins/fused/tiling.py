@@ -137,24 +137,6 @@ class Tiling:
         return {name.upper(): value for name, value in values.items()}
 
 
-def candidates(layer: Layer) -> list[Tiling]:
-    """Every sensible tiling that fits a multiprocessor."""
-    tiles = ceil_div(layer.filters, TILE_FILTERS)
-    depth = ceil_div(layer.depth, 16) * 16
-    slabs = {min(depth, 64), *(s for s in ((32,) if layer.halo else (128,)) if depth > s)}
-    found = []
-    for slab in slabs:
-        count = ceil_div(depth, slab)
-        for pixels in PIXELS:
-            for groups in (g for g in (1, 2, 4) if g <= tiles):
-                whole = Tiling(layer, pixels, groups, 1, slab, count)
-                if layer.depthwise or count <= 4:
-                    found += [whole, replace(whole, passes=ceil_div(tiles, groups))]
-                if not layer.depthwise and count > 2:
-                    found.append(replace(whole, stages=2 if layer.halo else 3))
-    return [tiling for tiling in dict.fromkeys(found) if tiling.blocks_per_sm]
-
-
 @cache
 def choose(layer: Layer, batch: int) -> Tiling:
     """The tiling that is quickest on a full GPU, in smaller blocks until the batch fills it."""
@@ -179,7 +161,7 @@ def choose(layer: Layer, batch: int) -> Tiling:
 
 
 def _preferred(layer: Layer) -> Tiling:
-    """From timing all the candidates on an H100, over MobileNet's, Pelee's and VGG's layers."""
+    """From timing every tiling that fits on an H100, over MobileNet's, Pelee's and VGG's layers."""
     tiles = ceil_div(layer.filters, TILE_FILTERS)
     slab = min(64, ceil_div(layer.depth, 16) * 16)
     slabs = ceil_div(layer.depth, slab)
