@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import multiprocessing
+import threading
 import time
 
 import grpc
 
 from detectd.api.grpc_stream import MAX_UNSENT, MIN_WINDOW, Stream
-from tests.protocols.helpers import astronaut, method, pb
+from tests.protocols.helpers import astronaut, connect, method, pb, refusal
+from tests.server import Server
 
 
 def read_ahead(*, window=8, max_bytes=1000, request=b"x", reply=None):
@@ -97,3 +99,22 @@ def test_a_client_that_stalls_and_then_vanishes_costs_little_and_holds_up_no_one
         client.kill()
         client.join()
     assert others_are_served()
+
+
+def test_streams_past_the_limit_are_refused_until_one_ends():
+    done = threading.Event()
+
+    def frames():
+        yield pb.Frame(image=astronaut())
+        done.wait()
+
+    with Server(frontends=1, max_queue=2) as server, connect(server) as channel:
+        stream = method(channel, "DetectStream")
+        try:
+            held = [stream(frames()) for _ in range(2)]
+            assert all(next(call).detections for call in held)
+            assert refusal(stream, frames())[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
+        finally:
+            done.set()
+        assert [list(call) for call in held] == [[], []]
+        assert next(stream(frames())).detections

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from detectd import logs
 from detectd.api.grpc_stream import Stream
-from detectd.errors import BadRequest, DetectdError, Unavailable
+from detectd.errors import BadRequest, DetectdError, Overloaded, Unavailable
 from detectd.protos.codes import MAX_BYTES_KEY, code_of
 from detectd.serving.service import Service, bearer
 
@@ -159,6 +159,8 @@ class Rpcs:
         async def reply(request: Any) -> bytes:
             return (await handler(request)).SerializeToString()
 
+        if len(self._streams) >= self._service.settings.max_queue:
+            raise Overloaded("the server has too many open streams; close some, or try again")
         window = min(self._service.capacity(None), MAX_WINDOW)
         stream = Stream(window, self._service.settings.max_body_bytes)
         self._streams.add(stream)
