@@ -231,3 +231,12 @@ def test_a_restart_gets_its_ports_back_and_needs_no_writable_cache(tmp_path):
     cache = {"DETECTD_CACHE_DIR": str(tmp_path / "file" / "cache")}
     with Server(port=first.port, grpc_port=first.grpc_port, env=cache) as second:
         assert_face(second.detect(portrait()))
+
+
+def test_it_serves_with_next_to_no_room_in_dev_shm():
+    shrink = 'mount -t tmpfs -o size=4k none /dev/shm && exec "$@"'
+    launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", shrink, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*launcher, "true"]).returncode:
+        pytest.skip("needs unshare, and leave to make a mount namespace")
+    with Server(launcher=launcher) as server:
+        assert_face(server.detect(portrait(format="BMP")))
