@@ -1,5 +1,11 @@
 """Small Caffe models written by hand, and the two ways to run one: ours and OpenCV's."""
 
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from unittest.mock import patch
+
 import cv2
 import numpy as np
 import pytest
@@ -117,13 +123,31 @@ def opencv_net(folder):
     return cv2.dnn.readNetFromCaffe(np.frombuffer(text.encode(), "u1"), np.fromfile(weights, "u1"))
 
 
+@cache
+def _zeroed_process():
+    """OpenCV 4.12 reads memory that it never wrote in SSDLite's last layers. Here that is zeros."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    tunables = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
+    with patch.dict(os.environ, GLIBC_TUNABLES=tunables):
+        pool.submit(int).result()  # starts it
+    return pool
+
+
+def _opencv_rows(folder, images):
+    net, found = opencv_net(folder), []
+    for image in images:
+        net.setInput(image[None])
+        found.append(net.forward()[0, 0][:, [3, 4, 5, 6, 2, 1]])
+    return found
+
+
 def assert_matches_opencv(model, folder, photos, threshold):
     """Scores within 0.001, and corners within half a pixel of the photo."""
-    images, net = tensor(model.info.input, *photos), opencv_net(folder)
+    images = tensor(model.info.input, *photos)
+    expected = _zeroed_process().submit(_opencv_rows, folder, images).result()
     compared = 0
-    for pixels, image, ours in zip(photos, images, our_rows(model, images, threshold), strict=True):
-        net.setInput(image[None])
-        theirs = net.forward()[0, 0][:, [3, 4, 5, 6, 2, 1]]
+    found = our_rows(model, images, threshold)
+    for pixels, ours, theirs in zip(photos, found, expected, strict=True):
         theirs = theirs[theirs[:, 4] > threshold]
         tolerance = [*(0.5 / np.array(pixels.shape[1::-1] * 2)), 0.001, 0]
         close = (abs(ours[:, None] - theirs) <= tolerance).all(axis=2)
