@@ -201,7 +201,7 @@ def _shape_head(weight, bias, kind, from_last):
             bias[2:4] = -3  # small enough that neighbours do not suppress each other
         return
     weights, biases = weight.reshape(-1, CLASSES, *weight.shape[1:]), bias.reshape(-1, CLASSES)
-    # The mean of a few features. TensorRT-RTX's FP16 sums lose a fifth of thousands of equal terms.
+    # The background's score follows the mean of a few features.
     centre, few = weight.shape[-1] // 2, min(weight.shape[1], 256)
     weights[:, 0], biases[:, 0] = 0, 5
     weights[:, 0, :few, centre, centre] = 15 / few
