@@ -63,6 +63,7 @@ def test_parameters_choose_the_detections(server):
     assert many == sorted(many, reverse=True)
     assert scores(threshold=0.02, max_detections=3, model="res10") == many[:3]
     assert scores(threshold=0.02, labels="background, class_1") == many
+    assert scores(threshold=0.02, labels=["class_1,", "", "background"]) == many
     assert scores(labels="background") == scores(threshold=1) == []
 
 

@@ -15,6 +15,7 @@ from detectd.errors import BadRequest
 from detectd.images.decode import decode
 from detectd.images.draw import draw
 from detectd.images.header import Header, read_header
+from detectd.labels import label_names
 from detectd.serving.service import Service
 
 JSON = b"application/json"
@@ -69,9 +70,6 @@ def parse_request(query_string: bytes, content_type: str, body: bytes) -> tuple[
 
 def _parse(query_string: bytes, fields: tuple[tuple[str, str], ...]) -> tuple[Query, str]:
     pairs = [*fields, *parse_qsl(query_string.decode(errors="replace"), keep_blank_values=True)]
-    labels = [
-        part.strip() for name, value in pairs if name == "labels" for part in value.split(",")
-    ]
     try:
         given = Parameters.model_validate(dict(pairs))
     except ValidationError as error:
@@ -82,8 +80,8 @@ def _parse(query_string: bytes, fields: tuple[tuple[str, str], ...]) -> tuple[Qu
             raise BadRequest(f"there is no parameter {name!r}; use any of: {known}") from None
         remedy = problem["msg"].replace("Input", "it", 1)
         raise BadRequest(f"{name} is {problem['input']!r}; {remedy}") from None
-    wanted = tuple(filter(None, labels))
-    return Query(given.model or None, given.threshold, wanted, given.max_detections), given.format
+    labels = label_names(",".join(value for name, value in pairs if name == "labels"))
+    return Query(given.model or None, given.threshold, labels, given.max_detections), given.format
 
 
 _parse_cached = lru_cache(256)(_parse)  # a client sends the same parameters with every frame
