@@ -5,19 +5,19 @@ from typing import Annotated
 
 import typer
 
+from detectd.backends.base import BackendOptions
 from detectd.cli import options
 
 
 def build(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
-    precision: options.Precision = "fp16",
-    max_batch: options.MaxBatch = 64,
-    fuse: options.Fuse = True,
+    precision: options.Precision = BackendOptions.precision,
+    max_batch: options.MaxBatch = BackendOptions.max_batch,
+    fuse: options.Fuse = BackendOptions.fuse,
     plugin_library: options.PluginLibrary = None,
 ) -> None:
     """Write an engine file, which `detectd serve FILE` loads with no builder or weights."""
-    from detectd.backends.base import BackendOptions
     from detectd.backends.tensorrt.export import export
 
     libraries = tuple(plugin_library or ())

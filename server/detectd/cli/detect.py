@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from detectd.backends.base import BackendOptions
 from detectd.cli import options
 from detectd.cli.options import option
 
@@ -38,8 +39,8 @@ def detect(
         Path | None,
         option("ca", "A PEM certificate to trust for --server.", exists=True, dir_okay=False),
     ] = None,
-    backend: options.Backend = "auto",
-    precision: options.Precision = "fp16",
+    backend: options.Backend = BackendOptions.backend,
+    precision: options.Precision = BackendOptions.precision,
     plugin_library: options.PluginLibrary = None,
 ) -> None:
     """Find objects in images, videos and cameras. Exits with 1 if any input could not be read."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from detectd.backends.base import BackendOptions
 from detectd.cli import options
 from detectd.cli.detect import MaxDetections, Threshold
 from detectd.cli.options import option
@@ -33,8 +34,8 @@ def eval(
     threshold: Threshold = 0.01,
     max_detections: MaxDetections = 100,
     as_json: Annotated[bool, option("json", "Print JSON in place of a table.")] = False,
-    backend: options.Backend = "auto",
-    precision: options.Precision = "fp16",
+    backend: options.Backend = BackendOptions.backend,
+    precision: options.Precision = BackendOptions.precision,
     plugin_library: options.PluginLibrary = None,
 ) -> None:
     """Measure mean average precision on a labelled folder. Classes are matched by name."""

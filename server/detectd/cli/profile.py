@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from detectd.backends.base import BackendOptions
 from detectd.cli import options
 
 
@@ -16,14 +17,13 @@ def profile(
     batch: Annotated[int, options.option("batch", "Images in each run.", min=1)] = 1,
     runs: Annotated[int, options.option("runs", "How many runs to average.", min=1)] = 20,
     json: Annotated[bool, options.option("json", "Print JSON, not a table.")] = False,
-    backend: options.Backend = "auto",
-    precision: options.Precision = "fp16",
-    fuse: options.Fuse = True,
+    backend: options.Backend = BackendOptions.backend,
+    precision: options.Precision = BackendOptions.precision,
+    fuse: options.Fuse = BackendOptions.fuse,
     plugin_library: options.PluginLibrary = None,
 ) -> None:
     """Print the mean time of each layer, and of the whole network."""
     from detectd.backends import open_backend
-    from detectd.backends.base import BackendOptions
     from detectd.backends.timing import mean_layer_times
 
     settings = BackendOptions(
