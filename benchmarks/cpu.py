@@ -24,6 +24,7 @@ import cv2
 import numpy as np
 import psutil
 
+from benchmarks.compare.usage import cpu_seconds
 from detectd import resources
 from detectd.models.info import InputSpec
 from detectd.models.load import load_model
@@ -85,19 +86,16 @@ def time_opencv(folder: Path, spec: InputSpec, frame: bytes, tuned: bool, second
 
 
 def time_server(server: Server, frame: bytes, seconds: int) -> Speed:
-    def cpu_used() -> float:
-        processes = psutil.Process(server.process.pid).children()
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
-
+    processes = psutil.Process(server.process.pid).children()
     with tempfile.TemporaryDirectory() as folder:
         body, script = Path(folder, "frame.jpg"), Path(folder, "post.lua")
         body.write_bytes(frame)
         script.write_text(POST.format(body))
         clients = CLIENTS_PER_CORE * resources.cores()
         load = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=30s", f"-s{script}"]
-        before = cpu_used()
+        before = cpu_seconds(processes)
         report = subprocess.check_output([*load, f"{server.url}/detect"], text=True)
-        cpu = cpu_used() - before
+        cpu = cpu_seconds(processes) - before
     if "Non-2xx" in report or "Socket errors" in report:
         raise SystemExit(f"some requests failed:\n{report}")
     [count] = re.findall(r"(\d+) requests in", report)
