@@ -28,9 +28,8 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
 
-    frontends: Annotated[int, Field(ge=1, le=128)] | None = (
-        None  # None: from the cores and memory at hand
-    )
+    # None: from the cores and memory at hand
+    frontends: Annotated[int, Field(ge=1, le=128)] | None = None
     max_body_mb: Annotated[float, Field(gt=0, le=2000)] = 32
     max_megapixels: Annotated[float, Field(gt=0, le=4000)] = 64
     max_queue: PositiveInt = 1024  # in each front end

@@ -38,7 +38,7 @@ class Batcher:
         self._readable = select.poll()
         self._readable.register(queue, select.POLLIN)
         self._waiting: NDArray[np.uint64] = np.empty(0, TICKET)
-        self._turn = threading.Lock()  # held by the lane that is forming a batch
+        self._turn = threading.Lock()  # held by the lane that forms a batch, or runs a lone one
         self._running: dict[int, float] = {}  # when each busy lane's thread claimed its batch
         self._changed = threading.Condition(threading.Lock())  # guards `_running`
 
