@@ -18,10 +18,11 @@ import numpy as np
 import pycuda.driver as cuda
 
 from benchmarks.compare import inputs
-from benchmarks.compare.peers.gpu import IMAGE_ROW, decode, open_decoder
+from benchmarks.compare.peers.gpu import IMAGE_ROW
+from benchmarks.compare.peers.nvjpeg import NvJpeg
 from detectd.backends.tensorrt.device import Gpu, new_stream
-from detectd.backends.tensorrt.jpeg.hardware import NvJpeg
 from detectd.images.header import read_header
+from detectd_plugins.launch import round_up
 
 # It takes 7 images at a time, and is quickest with two batches in flight.
 BATCH, IN_FLIGHT = 28, 2
@@ -31,7 +32,7 @@ SECONDS = 0.5
 def rate(gpu: Gpu, files: list[bytes], together: Barrier, decoder: NvJpeg) -> float:
     headers = [read_header(file) for file in files]
     table = np.array([(0, one.width, one.height, 3 * one.width) for one in headers], IMAGE_ROW)
-    slot = -(-int((table["pitch"] * table["height"]).max()) // 256) * 256
+    slot = round_up(int((table["pitch"] * table["height"]).max()), 256)
     with gpu.current():
         stream, pixels, batches = new_stream(), cuda.mem_alloc(BATCH * slot), []
         for first in range(0, len(files), BATCH):
@@ -40,12 +41,12 @@ def rate(gpu: Gpu, files: list[bytes], together: Barrier, decoder: NvJpeg) -> fl
             rows["pixels"] = int(pixels) + slot * np.arange(BATCH)
             batches.append(([files[index] for index in chosen], rows))
         for batch in batches:  # its buffers grow
-            decode(decoder, *batch, stream)
+            decoder.decode(*batch, stream)
             stream.synchronize()
         together.wait(30)
         count, start, endless = 0, time.perf_counter(), cycle(batches)
         while (elapsed := time.perf_counter() - start) < SECONDS:
-            decode(decoder, *next(endless), stream)
+            decoder.decode(*next(endless), stream)
             stream.synchronize()
             count += BATCH
         pixels.free()
@@ -55,7 +56,7 @@ def rate(gpu: Gpu, files: list[bytes], together: Barrier, decoder: NvJpeg) -> fl
 def main() -> None:
     gpu, rates = Gpu(0), []
     with gpu.current():
-        decoders = [open_decoder(gpu) for _ in range(IN_FLIGHT)]
+        decoders = [NvJpeg() for _ in range(IN_FLIGHT)]
     with ThreadPoolExecutor(IN_FLIGHT) as pool:
         for folder in sys.argv[1:]:
             files = [file for file in inputs.read(Path(folder)) if read_header(file).baseline]

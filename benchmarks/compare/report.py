@@ -35,7 +35,6 @@ INSIDE = {
         f"{stage} ms": f"{{stage_ms[{stage}]:.2f}}"
         for stage in ("queue", "cpu_decode", "decode", "preprocess", "network", "nms")
     },
-    "hardware": "{decoders[nvjpeg_hardware]:.0%}",
     "CUDA": "{decoders[cuda]:.0%}",
     "CPU": "{decoders[cpu]:.0%}",
     "cores: worker": "{worker_cores:.1f}",

@@ -3,7 +3,7 @@
 import ctypes
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from detectd_plugins.cache import cached
 
 C_TYPES = {np.dtype(np.float32): "float", np.dtype(np.float16): "__half"}
-_DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
 class CudaError(RuntimeError):
@@ -49,7 +48,7 @@ def compile_cubin(source: Path, arch: int, **defines: object) -> bytes:
     options = [f"--gpu-architecture=sm_{arch}{'a' * (arch == 90)}", "--std=c++17"]
     options += [f"-D{k}={int(v) if isinstance(v, bool) else v}" for k, v in defines.items()]
     text = source.read_text()
-    headers = [(source.parent / name).read_text() for name in re.findall(r'#include "(.+)"', text)]
+    headers = list(_included(source))
     key = hashlib.sha256(repr((text, headers, options, check(nvrtc.nvrtcVersion()))).encode())
 
     def build() -> bytes:
@@ -70,6 +69,12 @@ def compile_cubin(source: Path, arch: int, **defines: object) -> bytes:
     return cached(f"kernels/{source.stem}-{key.hexdigest()[:32]}.cubin", build)
 
 
+def _included(source: Path) -> Iterator[str]:
+    for name in re.findall(r'#include "(.+)"', source.read_text()):
+        yield (source.parent / name).read_text()
+        yield from _included(source.parent / name)
+
+
 @cache
 def _load(context: int, source: Path, **defines: object) -> Any:
     return check(driver.cuModuleLoadData(compile_cubin(source, architecture(), **defines)))
@@ -82,7 +87,7 @@ class Kernel:
         module = _load(int(check(driver.cuCtxGetCurrent())), source, **defines)
         self.function = check(driver.cuModuleGetFunction(module, name.encode()))
         self.shared = shared  # bytes of dynamic shared memory
-        if shared > _DEFAULT_SHARED_LIMIT:
+        if shared:  # by default it may have 48 KB, less the static
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(driver.cuFuncSetAttribute(self.function, limit, shared))
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+Whole = TypeVar("Whole", int, NDArray[np.int64])
 
 
 class Input(NamedTuple):
@@ -81,8 +83,12 @@ class Loaded:
             kernel((call.blocks,), call.threads, stream, *map(resolve, arguments))
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: Whole, b: int) -> Whole:
     return -(-a // b)
+
+
+def round_up(a: Whole, step: int) -> Whole:
+    return ceil_div(a, step) * step
 
 
 def pack_width(count: int, dtype: np.dtype[Any]) -> int:

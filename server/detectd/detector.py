@@ -110,9 +110,7 @@ class Detector:
     def _run(self, payloads: Sequence[Payload], query: Query) -> list[Result]:
         if not payloads:
             return []
-        addresses = (np.frombuffer(payload.data, np.uint8).ctypes.data for payload in payloads)
-        fields = [p.job(at, query.threshold) for p, at in zip(payloads, addresses, strict=True)]
-        jobs = np.array(fields, JOB)
+        jobs = np.array([each.job(each.address, query.threshold) for each in payloads], JOB)
         size = decodable_at_once(jobs, self.backend.jpeg_pixels)
         batch, rest = payloads[:size], payloads[size:]
         lane = self._idle.get()

@@ -27,6 +27,9 @@ def whole():
         "restart each row": encode(coffee, restart_marker_rows=1),
         "restart each MCU": encode(coffee, restart_marker_blocks=1),
         "restart each 7": encode(noise, restart_marker_blocks=7),
+        "fill bytes": encode(coffee, restart_marker_rows=1).replace(b"\xff\xd1", b"\xff\xff\xd1"),
+        "black bars": encode(np.pad(coffee, [(1200, 1200), (0, 0), (0, 0)])),
+        "padded with zeros": plain + bytes(100_000),
         "trailer": plain + encode(noise) + noise.tobytes()[:50_000],
     }
 

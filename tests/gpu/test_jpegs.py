@@ -1,18 +1,18 @@
-"""No answer may come from another request's pixels, whatever nvJPEG makes of a file."""
+"""The GPU's decoder gives the CPU's pixels or none: never those of another request."""
 
-import io
-import math
 from contextlib import suppress
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from detectd.backends import open_backend
 from detectd.backends.base import JOB, UNDECODED, BackendOptions, Decoder
-from detectd.backends.jobs import as_jpeg
+from detectd.backends.jobs import as_jpeg, from_array
 from detectd.backends.tensorrt import preprocess
+from detectd.backends.tensorrt.jpeg import shape
 from detectd.errors import DetectdError
+from detectd.images.decode import decode as decode_on_cpu
 from detectd.images.header import read_header
 from tests.gpu import jpegs
 from tests.support import encode, photo, res10
@@ -25,59 +25,88 @@ def backend():
     opened.close()
 
 
-@pytest.fixture(params=[Decoder.NVJPEG_HARDWARE, Decoder.CUDA], ids=lambda kind: kind.name)
-def kind(request, backend, monkeypatch):
-    """Every batch goes to this kind of decoder."""
-    monkeypatch.setattr("detectd.backends.tensorrt.lane.best_for", lambda _: request.param)
-    with backend.decoders.lend(request.param) as decoder:
-        if decoder.kind != request.param:
-            pytest.skip("this GPU has no hardware decoder")
-    with backend.gpu.current():
-        yield request.param
-
-
 def jobs_for(files):
-    payloads = [as_jpeg(file, read_header(file), 1 << 30) for file in files]
-    return np.array([p.job(np.frombuffer(p.data, "u1").ctypes.data, 0.5) for p in payloads], JOB)
+    payloads = [as_jpeg(file, read_header(file, 1 << 30), 1 << 30) for file in files]
+    return np.array([payload.job(payload.address, 0.5) for payload in payloads], JOB)
 
 
-def decode(backend, kind, files):
-    """Each file's pixels, or None where it is handed back."""
+@pytest.fixture
+def decoder(backend):
+    """Makes a function that fits files to an input; None for each file that is handed back."""
     import pycuda.driver as cuda
 
-    from detectd.backends.tensorrt.jpeg.files import Files
+    from detectd.backends.tensorrt.jpeg.decoder import JpegDecoder
+    from detectd.backends.tensorrt.staging import Staging
 
-    jobs, stream = jobs_for(files), backend.executor.stream
-    shapes = [(height, width, 3) for height, width in jobs[["height", "width"]].tolist()]
-    buffers = [cuda.mem_alloc(math.prod(shape)) for shape in shapes]
-    pictures = np.zeros(len(jobs), preprocess.PICTURE)
-    pictures["pixels"], pictures["pitch"] = [*map(int, buffers)], 3 * jobs["width"]
-    staged = Files(len(jobs))
-    with backend.decoders.lend(kind) as decoder:
-        refused = decoder.decode(jobs, pictures, staged, stream)
-    stream.synchronize()
-    return [
-        cuda.from_device(buffers[i], shapes[i], np.uint8) if sound and i not in refused else None
-        for i, sound in enumerate(staged.sound())
-    ]
+    def make(spec):
+        staging, kernels, stream = Staging(spec, 32), JpegDecoder(spec, 32), cuda.Stream()
+
+        def decode(files):
+            jobs = jobs_for(files)
+            table = staging.upload(jobs, stream)
+            kernels.decode(jobs, staging.address, stream)
+            stream.synchronize()
+            places = zip(table["fitted"].tolist(), table["placed"].tolist(), strict=True)
+            return [
+                None if failed else cuda.from_device(address, (height, width, 3), np.uint8)
+                for failed, (address, (*_, width, height)) in zip(
+                    kernels.failed, places, strict=False
+                )
+            ]
+
+        return decode
+
+    with backend.gpu.current():
+        yield make
+
+
+def input_of(backend, size, resize="stretch"):
+    update = {"width": size[0], "height": size[1], "resize": resize}
+    return backend.info.input.model_copy(update=update)
+
+
+def assert_like_the_cpus(pixels, file, spec, name):
+    assert pixels is not None, name
+    error = np.abs(pixels.astype(np.int16) - decode_on_cpu(file, read_header(file), spec))
+    assert error.mean() < 0.5, name
+    assert error.max() <= 5, name
 
 
 @pytest.mark.gpu
-def test_whole_files_give_libjpegs_pixels(backend, kind):
-    files = dict(jpegs.whole())
+@pytest.mark.parametrize("name", jpegs.whole())
+def test_every_pixel_of_a_whole_file_is_libjpegs(backend, decoder, name):
+    file = jpegs.whole()[name]
+    spec = input_of(backend, read_header(file).upright)
+    assert_like_the_cpus(*decoder(spec)([file]), file, spec, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("resize", ["stretch", "letterbox"])
+def test_a_mixed_batch_is_turned_and_fitted_as_on_the_cpu(backend, decoder, resize):
+    files, exif = dict(jpegs.whole()), Image.Exif()
     # More pixels than the kernels take at once, so that they go in several rounds.
     files |= {f"photo {i}": encode(photo("chelsea"), size=(4000, 3000 - i)) for i in range(3)}
-    for (name, file), pixels in zip(
-        files.items(), decode(backend, kind, files.values()), strict=True
-    ):
-        assert pixels is not None, name
-        error = np.abs(pixels.astype(np.int16) - Image.open(io.BytesIO(file)).convert("RGB"))
-        assert error.mean() < 0.5, name
-        assert kind != Decoder.CUDA or error.max() <= 4, name
+    files["50 megapixels"] = encode(photo("chelsea"), size=(8660, 5774))
+    for orientation in range(2, 9):
+        exif[ExifTags.Base.Orientation] = orientation
+        files[f"orientation {orientation}"] = encode(photo("coffee"), exif=exif)
+    spec = input_of(backend, (320, 256), resize)
+    for (name, file), pixels in zip(files.items(), decoder(spec)(files.values()), strict=True):
+        assert_like_the_cpus(pixels, file, spec, name)
 
 
 @pytest.mark.gpu
-def test_a_file_with_random_damage_never_shows_an_earlier_picture(backend, kind):
+def test_files_too_large_or_too_slow_for_the_kernels_are_handed_back(backend, decoder):
+    large = encode(photo("chelsea"), size=(8000, 5000), subsampling=0, quality=30)
+    never_in_step = encode(np.zeros((3000, 4000, 3), np.uint8))
+    face = encode(photo("astronaut"))
+    results = decoder(backend.info.input)([large, face, never_in_step, face])
+    assert [pixels is None for pixels in results] == [True, False, True, False]
+    assert_like_the_cpus(results[3], face, backend.info.input, "the last")
+
+
+@pytest.mark.gpu
+def test_a_file_with_random_damage_never_shows_an_earlier_picture(backend, decoder):
     """Decoded after two different pictures, it must come out the same, or not at all."""
     random, file = np.random.default_rng(0), jpegs.whole()["restart each row"]
     size, mutants = photo("coffee").shape[1::-1], []
@@ -91,26 +120,24 @@ def test_a_file_with_random_damage_never_shows_an_earlier_picture(backend, kind)
             if header.baseline and (header.width, header.height) == size:
                 mutants.append(bytes(mutant))
     earlier = [encode(photo(name), size=size, quality=50) for name in ("astronaut", "chelsea")]
-    outcomes = set()
+    decode, outcomes = decoder(input_of(backend, size)), set()
     for batch in (mutants[start : start + 14] for start in range(0, len(mutants), 14)):
-        first, second = (
-            decode(backend, kind, [other] * 14) and decode(backend, kind, batch)
-            for other in earlier
-        )
+        first, second = (decode([other] * 14) and decode(batch) for other in earlier)
         np.testing.assert_equal(first, second)
         outcomes.update(pixels is None for pixels in first)
     assert outcomes == {True, False}
 
 
 @pytest.mark.gpu
-def test_a_damaged_file_is_handed_back_and_its_neighbours_are_unharmed(backend, kind):
-    face = encode(photo("astronaut"))
-    (expected,) = backend.lanes[0].run(jobs_for([face])).rows[:, :1].tolist()
+def test_a_damaged_file_is_handed_back_and_its_neighbours_are_unharmed(backend):
+    face, pixels = encode(photo("astronaut")), from_array(photo("astronaut"), backend.info.input)
+    raw = np.array([pixels.job(pixels.address, 0.5)], JOB)
+    expected = backend.lanes[0].run(np.concatenate([jobs_for([face]), raw])).rows[:, :1].copy()
     for name, file in jpegs.damaged().items():
-        outcome = backend.lanes[0].run(jobs_for([face, file, face]))
+        outcome = backend.lanes[0].run(np.concatenate([jobs_for([face, file]), raw]))
         assert outcome.counts.tolist() == [1, UNDECODED, 1], name
-        assert set(outcome.decoders) == {kind}
-        np.testing.assert_allclose(outcome.rows[[0, 2], :1], [expected] * 2, atol=0.002)
+        assert outcome.decoders.tolist() == [Decoder.CUDA, Decoder.CUDA, Decoder.CPU]
+        np.testing.assert_allclose(outcome.rows[[0, 2], :1], expected, atol=0.002)
 
 
 @pytest.mark.parametrize("arch", [75, 90, 120])
@@ -118,10 +145,9 @@ def test_the_image_kernels_compile_without_a_gpu(arch):
     cuda = pytest.importorskip("detectd_plugins.cuda", reason="needs NVRTC, from the cuda extra")
     from tests.gpu.test_engine_files import stored
 
-    folder = preprocess.SOURCE.parent / "jpeg"
     for source, macros in (
         (preprocess.SOURCE, preprocess.macros(stored())),
-        (folder / "scan.cu", {"KEEP": True}),
-        (folder / "pixels.cu", {}),
+        (shape.SCAN, shape.MACROS),
+        (shape.PIXELS, shape.MACROS),
     ):
         assert cuda.compile_cubin(source, arch, **macros).startswith(b"\x7fELF")

@@ -67,7 +67,7 @@ def test_fifty_megapixels_give_the_boxes_of_a_small_copy(server):
 
 
 def test_a_jpeg_that_ends_early_shows_nothing_of_other_requests(server):
-    """It has its end marker, so only decoding can tell, and nvJPEG reports success."""
+    """It has its end marker, so only decoding can tell."""
     whole = cases.jpeg(cases.face((640, 480)))
     early = whole[: whole.index(b"\xff\xda") + 500] + cases.END
     for _ in range(12):  # enough to pass through every lane

@@ -69,7 +69,7 @@ def test_counters_prove_what_ran_on_the_gpu():
     ran = {s.labels["component"] for s in server.samples() if s.name == "detectd_runs_total"}
     assert {"tensorrt", "cuda_graph", "Normalize", "DetectionOutput"} <= ran
     decoders = {s.labels["decoder"] for s in server.samples() if s.name == "detectd_images_total"}
-    assert decoders & {"nvjpeg_hardware", "cuda"}
+    assert "cuda" in decoders
     assert server.metric("detectd_gpu_memory_used_bytes") > 0
 
 

@@ -10,13 +10,13 @@ import pycuda.driver as cuda
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
+from benchmarks.compare.peers.nvjpeg import NvJpeg
 from benchmarks.compare.peers.settings import CANDIDATES, MAX_CANDIDATES, Setup
-from detectd.backends.base import JOB
 from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.engine import Engine
-from detectd.backends.tensorrt.jpeg.hardware import NvJpeg
 from detectd.models.info import InputSpec
 from detectd_plugins.cuda import Kernel, check
+from detectd_plugins.launch import ceil_div, round_up
 
 SOURCE = Path(__file__).with_name("resize.cu")
 BUCKETS = (1, 4, 8, 16, 24, 32, 48, 64)  # a batch is padded to the next
@@ -32,20 +32,6 @@ def macros(spec: InputSpec) -> dict[str, Any]:
     return {"WIDTH": spec.width, "HEIGHT": spec.height, "MEAN": mean, "SCALE": scale}
 
 
-def open_decoder(gpu: Gpu) -> NvJpeg:
-    if not (decoder := NvJpeg.open()):
-        raise RuntimeError(f"the {gpu.name} has no hardware JPEG decoder")
-    return decoder
-
-
-def decode(decoder: NvJpeg, files: list[bytes], table: NDArray[np.void], stream: Any) -> None:
-    jobs = np.zeros(len(files), JOB)
-    jobs["address"] = [np.frombuffer(file, np.uint8).ctypes.data for file in files]
-    jobs["length"] = [len(file) for file in files]
-    if refused := decoder.decode(jobs, table, stream):
-        raise RuntimeError(f"nvJPEG refused {len(refused)} of {len(files)} files")
-
-
 class GpuNetwork:
     def __init__(self, setup: Setup, spec: InputSpec) -> None:
         self._gpu, self._spec, most = Gpu(0), spec, setup.max_batch
@@ -53,7 +39,7 @@ class GpuNetwork:
         with self._gpu.current():
             self._stream = new_stream()
             if setup.decoder == "nvjpeg":
-                self._decoder = open_decoder(self._gpu)
+                self._decoder = NvJpeg()
             self._resize = Kernel(SOURCE, "resize", **macros(spec))
             # TensorRT-RTX's specialised kernels give wrong scores for VGG's heads.
             specialise = setup.model.name != "ssd300"
@@ -92,7 +78,7 @@ class GpuNetwork:
                 self._staging[index] = pixels
                 cuda.memcpy_htod_async(int(table["pixels"][index]), self._staging[index], stream)
             if encoded := [index for index in range(count) if index not in decoded]:
-                decode(self._decoder, [files[index] for index in encoded], table[encoded], stream)
+                self._decoder.decode([files[index] for index in encoded], table[encoded], stream)
             graph = self._graphs[bisect_left(self._buckets, count)]
             check(driver.cuGraphLaunch(graph, stream.handle))
             stream.synchronize()
@@ -100,7 +86,7 @@ class GpuNetwork:
 
     def _make_room(self, image_bytes: int) -> None:
         if image_bytes > self._slot:
-            self._slot = -(-image_bytes // 256) * 256
+            self._slot = round_up(image_bytes, 256)
             self._pixels = cuda.mem_alloc(self._slot * len(self._table))
 
     def _capture(self, batch: int) -> Any:
@@ -114,7 +100,7 @@ class GpuNetwork:
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         check(driver.cuStreamBeginCapture(stream.handle, mode))
         cuda.memcpy_htod_async(self._device_table, self._table[:batch], stream)
-        grid = (-(-self._spec.width * self._spec.height // THREADS), batch)
+        grid = (ceil_div(self._spec.width * self._spec.height, THREADS), batch)
         self._resize(grid, THREADS, stream.handle, int(self._device_table), int(self._input))
         context.enqueue(stream.handle)
         cuda.memcpy_dtoh_async(self._rows[:batch], self._device_rows, stream)

@@ -21,11 +21,13 @@ JOB = np.dtype(
         ("width", np.uint32),  # as stored, before `orientation` is applied
         ("height", np.uint32),
         ("threshold", np.float32),
-        ("jpeg", np.bool_),  # a baseline JPEG file; or packed RGB, no larger than the input
+        ("jpeg", np.bool_),  # a baseline JPEG file; or packed RGB, at its size in the input
         ("orientation", np.uint8),  # EXIF, 1 to 8; always 1 for RGB
     ],
     align=True,
 )
+
+JPEG_BYTES = 32 << 20  # the most that a batch's JPEG files may have together
 
 # In place of a count: the backend could not decode this JPEG. Decode it and send its pixels.
 UNDECODED = -1
@@ -33,8 +35,7 @@ UNDECODED = -1
 
 class Decoder(IntEnum):
     CPU = 0
-    NVJPEG_HARDWARE = 1
-    CUDA = 2
+    CUDA = 1
 
 
 class LayerTime(NamedTuple):

@@ -16,7 +16,7 @@ def mean_layer_times(backend: Backend, batch: int, runs: int) -> list[LayerTime]
     spec, lane = backend.info.input, backend.lanes[0]
     noise = np.random.default_rng(0).integers(0, 256, (spec.height, spec.width, 3), np.uint8)
     payload = from_array(noise, spec)
-    job = payload.job(np.frombuffer(payload.data, np.uint8).ctypes.data, Query().threshold)
+    job = payload.job(payload.address, Query().threshold)
     jobs = np.array([job] * batch, JOB)
     calls = np.split(jobs, range(backend.max_batch, batch, backend.max_batch))
 

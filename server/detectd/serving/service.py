@@ -22,16 +22,14 @@ from detectd.metrics import Ledger
 from detectd.models.info import InputSpec, ModelInfo
 from detectd.serving import control
 from detectd.serving.admission import Line
-from detectd.serving.arena import EXPIRED, LOST, PAGE, SEAT_PAGES
+from detectd.serving.arena import EXPIRED, LOST
 from detectd.serving.decoders import Decoders
-from detectd.serving.dispatcher import Dispatcher, Route
+from detectd.serving.dispatcher import Dispatcher
 from detectd.serving.memory import Budget
 
 log = logging.getLogger(__name__)
 
 Image = bytes | NDArray[Any]
-
-_MAX_JPEG_BYTES = SEAT_PAGES * PAGE // 4  # a longer one would crowd the others out of the arena
 
 
 def bearer(authorization: str | None) -> str | None:
@@ -176,7 +174,8 @@ class Service:
                 await self.changed()
             route = min(routes, key=attrgetter("images"))
 
-            if header and not on_cpu and (payload := self._encoded(image, header, route)):
+            jpeg_pixels = 0 if on_cpu else route.served.jpeg_pixels
+            if header and (payload := jobs.as_jpeg(image, header, jpeg_pixels)):
                 ticket = await dispatcher.send(route, payload, query.threshold, deadline)
             else:
                 timer = self._ledger[metrics.STAGE_DURATION, name, "cpu_decode"]
@@ -195,12 +194,6 @@ class Service:
                 raise Unavailable("the worker failed twice while it held this image; try again")
             retried |= result == LOST
             on_cpu |= result in (UNDECODED, LOST)  # in case it was this file that broke the decoder
-
-    def _encoded(self, image: bytes, header: Header, route: Route) -> jobs.Payload | None:
-        """The file as it is, if the worker is the one to decode it."""
-        if len(image) > _MAX_JPEG_BYTES:
-            return None
-        return jobs.as_jpeg(image, header, route.served.jpeg_pixels)
 
 
 def _decoding(

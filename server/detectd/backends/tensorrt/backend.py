@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from detectd.backends.base import BackendOptions, Lane
 from detectd.backends.tensorrt import probe
 from detectd.backends.tensorrt.device import Gpu
 from detectd.backends.tensorrt.execute import Executor
-from detectd.backends.tensorrt.jpeg.decoders import Decoders
 from detectd.backends.tensorrt.lane import JPEG_PIXELS, Network, TensorRTLane
 from detectd.backends.tensorrt.program import REBUILD, Program
 from detectd.backends.tensorrt.runtime import RELEASE, RTX, load_plugins
@@ -57,18 +55,14 @@ class TensorRTBackend:
         self.program, self.info, self.gpu = program, program.info, gpu
         self.description = f"{RELEASE} in {program.precision}, on the {gpu.name}"
         self.max_rows = program.tensors[DETECTIONS].shape[1]
-        lanes = options.lanes or LANES
-        with gpu.current(), ThreadPoolExecutor(1) as aside:
-            # Both take most of a second.
-            starting = aside.submit(gpu.current()(Decoders), lanes)
+        with gpu.current():
             self.executor = Executor(program, options.max_batch, gpu)
-            self.max_batch, self.decoders = self.executor.max_batch, starting.result()
-            network = Network(gpu, self.executor, self.decoders)
-            self._lanes = [TensorRTLane(network) for _ in range(lanes)]
+            self.max_batch = self.executor.max_batch
+            network = Network(gpu, self.executor)
+            self._lanes = [TensorRTLane(network) for _ in range(options.lanes or LANES)]
             self.lanes: list[Lane] = [*self._lanes]
             try:
                 probe.check(self.executor, self._lanes[0])
-                probe.warm(self.lanes, self.max_batch)
             except DetectdError:
                 self.close()
                 raise
@@ -136,7 +130,6 @@ class TensorRTBackend:
             self.lanes.clear()
             while self._lanes:
                 self._lanes.pop().close()
-            self.decoders.close()
             self.executor.close()
 
 

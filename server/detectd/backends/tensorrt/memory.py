@@ -1,6 +1,7 @@
 """Places a program's tensors in one allocation, reusing the room of those no longer needed."""
 
 from detectd.backends.tensorrt.program import Program
+from detectd_plugins.launch import round_up
 
 _ALIGNMENT = 256  # TensorRT's
 
@@ -15,7 +16,7 @@ def lay_out(program: Program, batch: int) -> tuple[dict[str, int], int]:
 
     spans: dict[str, tuple[int, int]] = {}
     for name in sorted(program.tensors, key=lambda name: written.get(name, -1)):
-        size = -(-program.tensors[name].nbytes * batch // _ALIGNMENT) * _ALIGNMENT
+        size = round_up(program.tensors[name].nbytes * batch, _ALIGNMENT)
         alive = (
             span
             for other, span in spans.items()

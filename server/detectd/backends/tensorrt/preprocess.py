@@ -1,4 +1,4 @@
-"""The Python side of preprocess.cu, which orients, resizes and normalises a batch."""
+"""The Python side of preprocess.cu, which places and normalises a batch."""
 
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,6 @@ from detectd.models.model import IMAGE
 
 SOURCE = Path(__file__).with_suffix(".cu")
 THREADS = 256
-
-PICTURE = np.dtype(  # struct Picture in preprocess.cu
-    [
-        ("pixels", np.uint64),
-        ("width", np.int32),
-        ("height", np.int32),
-        ("pitch", np.int32),
-        ("orientation", np.int32),
-        ("placed", np.int32, 4),
-        ("threshold", np.float32),
-    ],
-    align=True,
-)
 
 
 def macros(program: Program) -> dict[str, Any]:

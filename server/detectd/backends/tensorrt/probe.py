@@ -1,15 +1,11 @@
 """The self-check: a GPU program must reproduce what the CPU made of one picture."""
 
-import io
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from detectd.backends.base import JOB, Lane
+from detectd.backends.jobs import from_array
 from detectd.backends.tensorrt.execute import Executor
-from detectd.backends.tensorrt.jpeg.decoders import HARDWARE_ENGINES
 from detectd.errors import ModelError
 
 # FP16 costs a sound engine a few parts in a thousand; a wrong layer costs tenths.
@@ -17,7 +13,6 @@ _TYPICAL_ERROR = 0.05
 # Specialised kernels have an alternative, so they are held to it in every single value.
 _WORST_ERROR = 0.15
 _SCORE_TOLERANCE = 0.002
-_FRAME = (640, 480)
 
 
 class Mismatch(ModelError):
@@ -27,9 +22,8 @@ class Mismatch(ModelError):
 def check(executor: Executor, lane: Lane) -> None:
     """Run the probe through the graph of every batch size, as a request would go."""
     program = executor.program
-    picture, head = np.ascontiguousarray(program.probe.picture), program.head
-    height, width, _ = picture.shape
-    job = (picture.ctypes.data, picture.nbytes, width, height, 0.0, False, 1)
+    payload, head = from_array(program.probe.picture, program.info.input), program.head
+    job = payload.job(payload.address, 0.0)
     for count in (executor.max_batch, *executor.buckets[-2::-1]):
         outcome = lane.run(np.array([job] * count, JOB))
         for name, expected in program.probe.expected.items():
@@ -61,14 +55,3 @@ def _same_scores(found: NDArray[np.float32], expected: NDArray[np.float32]) -> b
     # An overlap that rounds to either side of the threshold may add or drop a row or two.
     close = np.abs(found[:, 4] - expected[:, 4]) <= _SCORE_TOLERANCE
     return bool(close[0] and np.isclose(found[:, 4].sum(), expected[:, 4].sum(), 0.05, 0.01))
-
-
-def warm(lanes: Sequence[Lane], batch: int) -> None:
-    """Have the lanes decode few and many files, so that no request pays for a decoder's start."""
-    file = io.BytesIO()
-    Image.linear_gradient("L").convert("RGB").resize(_FRAME).save(file, "JPEG")
-    frame = np.frombuffer(file.getvalue(), np.uint8)
-    jobs = np.array([(frame.ctypes.data, len(frame), *_FRAME, 1.0, True, 1)] * batch, JOB)
-    for size in (HARDWARE_ENGINES, batch):
-        for lane in lanes:
-            lane.run(jobs[:size])

@@ -1,25 +1,35 @@
 // Reads a baseline JPEG's segments (ITU-T T.81, annex B), and builds its Huffman tables.
 #pragma once
+#include "../picture.cuh"
 
 enum Marker { SOF0 = 0xC0, DHT = 0xC4, RST0 = 0xD0, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD };
 constexpr int MOST_SEGMENTS = 512;
 
-struct File {  // FILE in files.py
-    const unsigned char* data;  // 16-byte aligned
-    unsigned char* rgb;
-    short* coefficients;        // 64 for each block, in the scan's order
-    int length, width, height;
-    // The rest is written here.
-    int sound;          // whether the scan holds the whole picture
-    int components;     // gray, or luma and two chromas with one block each in an MCU
-    int across, down;   // luma blocks in an MCU
-    int columns;        // of MCUs
+// How a picture is cut into blocks of 8x8 coefficients, and where those are kept.
+struct Layout {
+    short* coefficients;  // 64 for each block, in the scan's order; then each block's first
+    int components;       // gray, or luma and two chromas with one block each in an MCU
+    int across, down;     // luma blocks in an MCU
+    int columns;          // of MCUs
     int blocks;
-    int quantizers[3];  // where each component's table is in `data`
+    int interval;       // blocks between restart markers
+    int quantizers[3];  // where each component's table is in the file
 
     __device__ int mcu_blocks() const { return across * down + components - 1; }
     __device__ int component(int block) const { return max(block - across * down + 1, 0); }
+    __device__ short* firsts() const { return coefficients + 64 * blocks; }
 };
+constexpr int BLOCK_BYTES = (64 + 1) * sizeof(short);
+
+// What scan.cu finds out. It starts as zeros.
+struct File {
+    Layout layout;
+    bool finished, flawed;
+    int patience_spent;
+
+    __device__ bool sound() const { return finished && !flawed; }
+};
+static_assert(sizeof(File) == 56, "FILE_BYTES in shape.py");
 
 // The place of each coefficient in its block, which is stored column by column.
 __device__ const unsigned char UNZIGZAG[64] = {
@@ -70,16 +80,13 @@ struct Table {
 
 struct Scan {
     int start;          // of the entropy-coded bytes; 0 if the header is not one that we take
-    int interval;       // blocks between restart markers
     int sources[3][2];  // where each component's DC and AC tables are defined
     Table tables[3][2];
 };
 
 // For one thread.
-__device__ void read_header(File& file, Scan& scan) {
-    const auto byte = [data = file.data, length = file.length](int at) {
-        return at < length ? data[at] : 0;
-    };
+__device__ void read_header(const Job& file, Layout& layout, Scan& scan) {
+    const auto byte = [&](int at) { return at < file.length ? file.data[at] : 0; };
     const auto word = [&](int at) { return byte(at) << 8 | byte(at + 1); };
     int huffman[2][4] = {}, quantizers[4] = {}, frame = 0, restart = 0, at = 2;
     scan.start = 0;
@@ -109,20 +116,23 @@ __device__ void read_header(File& file, Scan& scan) {
         const int in_frame = frame + 6 + 3 * c, in_scan = at + 5 + 2 * c;
         const int dc = scan.sources[c][0] = huffman[0][byte(in_scan + 1) >> 4 & 3];
         const int ac = scan.sources[c][1] = huffman[1][byte(in_scan + 1) & 3];
-        const int quantizer = file.quantizers[c] = quantizers[byte(in_frame + 2) & 3];
+        const int quantizer = layout.quantizers[c] = quantizers[byte(in_frame + 2) & 3];
         if (!dc || !ac || !quantizer || byte(in_scan) != byte(in_frame)) return;
         if (c && byte(in_frame + 1) != 0x11) return;
     }
-    file.components = components, file.across = luma >> 4, file.down = luma & 15;
-    file.columns = (file.width - 1) / (8 * file.across) + 1;
-    file.blocks = file.columns * ((file.height - 1) / (8 * file.down) + 1) * file.mcu_blocks();
-    scan.interval = restart * file.mcu_blocks();
+    layout.components = components, layout.across = luma >> 4, layout.down = luma & 15;
+    layout.columns = (file.width - 1) / (8 * layout.across) + 1;
+    const int rows = (file.height - 1) / (8 * layout.down) + 1;
+    layout.blocks = layout.columns * rows * layout.mcu_blocks();
+    layout.interval = restart * layout.mcu_blocks();
+    if (layout.blocks > ROOM / BLOCK_BYTES) return;
     scan.start = at + 2 + word(at + 2);
 }
 
-// For a block of 256 threads.
-__device__ void build_tables(const File& file, Scan& scan) {
-    const int tables = 2 * file.components, thread = threadIdx.x;
+// For a whole block.
+__device__ void build_tables(const Job& file, int components, Scan& scan) {
+    const int tables = 2 * components, thread = threadIdx.x;
+    static_assert(THREADS == 256, "one for each symbol");
 #pragma unroll 1
     for (int t = 0; t < tables; ++t) {
         Table& table = scan.tables[t / 2][t % 2];

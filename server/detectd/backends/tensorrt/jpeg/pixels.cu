@@ -1,8 +1,52 @@
-// Turns the coefficients that scan.cu stored into RGB, as libjpeg does to within rounding.
-// In both kernels blockIdx.y is the file, and its blocks stride over the work.
+// Turns the coefficients that scan.cu stored into pixels, as libjpeg does to within rounding, and
+// those into a picture that fits the network, as OpenCV does. The kernels run in this order.
 #include "header.cuh"
 
-constexpr int THREADS = 256;
+// A block's first coefficient is coded as its difference from the component's last one, except
+// after a restart. A block of threads takes a file, and each thread a run of MCUs: once to total
+// them, and once to rewrite them.
+extern "C" __global__ void __launch_bounds__(THREADS)
+undo_differences(const Picture* pictures, const File* files, bool* failed) {
+    __shared__ int totals[THREADS][3];
+    __shared__ bool restarts[THREADS];
+    const int thread = threadIdx.x;
+    const bool sound = files[blockIdx.x].sound();
+    if (thread == 0) failed[blockIdx.x] = pictures[blockIdx.x].job.jpeg && !sound;
+    if (!sound) return;
+    const Layout layout = files[blockIdx.x].layout;
+    const int mcu_blocks = layout.mcu_blocks(), luma = layout.across * layout.down;
+    const int run = ((layout.blocks / mcu_blocks - 1) / THREADS + 1) * mcu_blocks;
+    int last[3] = {};
+    const auto walk = [&](bool rewrite) {
+        bool restarted = false;
+        const int end = min(thread * run + run, layout.blocks);
+        for (int mcu = thread * run; mcu < end; mcu += mcu_blocks) {
+            if (layout.interval && mcu % layout.interval == 0)
+                last[0] = last[1] = last[2] = 0, restarted = true;
+            short* firsts = layout.firsts() + mcu;
+            int values[6];  // four luma and two chroma at most; all are fetched before any is used
+#pragma unroll
+            for (int i = 0; i < 6; ++i) {
+                const int block = i < 4 ? i : luma + i - 4;
+                values[i] = (i < 4 ? i < luma : block < mcu_blocks) ? firsts[block] : 0;
+            }
+#pragma unroll
+            for (int i = 0; i < 6; ++i) {
+                const int block = i < 4 ? i : luma + i - 4, sum = last[max(i - 3, 0)] += values[i];
+                if (rewrite && (i < 4 ? i < luma : block < mcu_blocks)) firsts[block] = sum;
+            }
+        }
+        return restarted;
+    };
+    restarts[thread] = walk(false);
+    for (int c = 0; c < 3; ++c) totals[thread][c] = last[c], last[c] = 0;
+    __syncthreads();
+#pragma unroll 8
+    for (int earlier = 0; earlier < thread; ++earlier)
+        for (int c = 0; c < 3; ++c)
+            last[c] = (restarts[earlier] ? 0 : last[c]) + totals[earlier][c];
+    walk(true);
+}
 
 __device__ void inverse_dct(const float (&in)[8], float (&out)[8]) {
     // cos(i pi / 16) / 2
@@ -20,29 +64,32 @@ __device__ void inverse_dct(const float (&in)[8], float (&out)[8]) {
     }
 }
 
-__device__ unsigned to_byte(float value) {
-    return __float2uint_rn(fminf(fmaxf(value, 0.f), 255.f));
-}
+__device__ float to_level(float value) { return rintf(fminf(fmaxf(value, 0.f), 255.f)); }
 
 // Eight threads take a block: a column each, and then a row. Its 64 samples go, row by row, where
-// its first 32 coefficients were.
-extern "C" __global__ void __launch_bounds__(THREADS) transform(const File* files) {
+// its first 32 coefficients were. blockIdx.y is the file, and its blocks stride over the work.
+extern "C" __global__ void __launch_bounds__(THREADS)
+transform(const Picture* pictures, const File* files) {
     __shared__ float quantizers[3][64], turning[THREADS / 8][8][8 + 1];
-    const File& file = files[blockIdx.y];
-    if (!file.sound) return;
+    const Layout layout = files[blockIdx.y].layout;
+    if (!files[blockIdx.y].sound() || blockIdx.x * THREADS / 8 >= layout.blocks) return;
     const int thread = threadIdx.x, line = thread % 8;
-    if (thread < 64 * file.components)
+    if (thread < 64 * layout.components) {
+        const int table = files[blockIdx.y].layout.quantizers[thread / 64];
         quantizers[thread / 64][UNZIGZAG[thread % 64]] =
-            file.data[file.quantizers[thread / 64] + thread % 64];
+            pictures[blockIdx.y].job.data[table + thread % 64];
+    }
     __syncthreads();
 
-    for (int first = blockIdx.x * THREADS / 8; first < file.blocks;
+    for (int first = blockIdx.x * THREADS / 8; first < layout.blocks;
          first += gridDim.x * THREADS / 8) {
         const int block = first + thread / 8;
-        short* stored = file.coefficients + 64ll * min(block, file.blocks - 1);
-        const float* quantizer = quantizers[file.component(block % file.mcu_blocks())] + 8 * line;
+        const int nearest = min(block, layout.blocks - 1);
+        short* stored = layout.coefficients + 64 * nearest;
+        const float* quantizer = quantizers[layout.component(block % layout.mcu_blocks())] + 8 * line;
         struct alignas(16) Column { short values[8]; };
-        const Column column = reinterpret_cast<const Column*>(stored)[line];
+        Column column = reinterpret_cast<const Column*>(stored)[line];
+        if (line == 0) column.values[0] = layout.firsts()[nearest];
         float in[8], out[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) in[i] = column.values[i] * quantizer[i];
@@ -56,48 +103,90 @@ extern "C" __global__ void __launch_bounds__(THREADS) transform(const File* file
         inverse_dct(in, out);
         unsigned long long samples = 0;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) samples |= (unsigned long long)to_byte(out[i] + 128) << 8 * i;
-        if (block < file.blocks) reinterpret_cast<unsigned long long*>(stored)[line] = samples;
+        for (int i = 0; i < 8; ++i)
+            samples |= (unsigned long long)unsigned(to_level(out[i] + 128)) << 8 * i;
+        if (block < layout.blocks) reinterpret_cast<unsigned long long*>(stored)[line] = samples;
     }
 }
 
-// A warp takes a row of pixels. Halved chroma is three parts the nearest sample, and one the next.
-extern "C" __global__ void __launch_bounds__(THREADS) colour(const File* files) {
-    const File file = files[blockIdx.y];
-    if (!file.sound) return;
-    constexpr int BLOCK = 64 * sizeof(short);
-    const int mcu = file.mcu_blocks() * BLOCK, halved_x = file.across - 1, halved_y = file.down - 1;
-    const auto next = [](int at, int size, int halved) {
-        return halved ? min(max(at / 2 + (at % 2 ? 1 : -1), 0), (size - 1) / 2) : at;
-    };
-    const auto row = [&](int mcu_row, int block, int y) {
-        const long long offset =
-            (long long)mcu_row * file.columns * mcu + block * BLOCK + y % 8 * 8;
-        return reinterpret_cast<const unsigned char*>(file.coefficients) + offset;
-    };
+// The bytes from the first sample to those of a row, or of a column. Adding the two gives a pixel's.
+// Halved chroma is three parts the nearest sample, and one the next.
+struct Line {
+    int luma, near, far;
 
-    for (int y = (blockIdx.x * THREADS + threadIdx.x) / 32; y < file.height;
-         y += gridDim.x * THREADS / 32) {
-        const int near_y = y >> halved_y, far_y = next(y, file.height, halved_y);
-        const unsigned char* luma = row(near_y / 8, (y / 8 & halved_y) * file.across, y);
-        const unsigned char* near = row(near_y / 8, file.across * file.down, near_y);
-        const unsigned char* far = row(far_y / 8, file.across * file.down, far_y);
-        for (int x = threadIdx.x % 32; x < file.width; x += 32) {
-            const int near_x = x >> halved_x, far_x = next(x, file.width, halved_x);
-            const int a = near_x / 8 * mcu + near_x % 8, b = far_x / 8 * mcu + far_x % 8;
-            const auto chroma = [&](int block) {
-                if (file.components == 1) return 0;
-                return (9 * near[block + a] + 3 * (near[block + b] + far[block + a]) +
-                        far[block + b] + 8) /
-                           16 -
-                       128;
-            };
-            const float gray = luma[near_x / 8 * mcu + (x / 8 & halved_x) * BLOCK + x % 8];
-            const float blue = chroma(0), red = chroma(BLOCK);
-            unsigned char* rgb = file.rgb + 3 * ((long long)y * file.width + x);
-            rgb[0] = to_byte(gray + 1.402f * red);
-            rgb[1] = to_byte(gray - 0.344136f * blue - 0.714136f * red);
-            rgb[2] = to_byte(gray + 1.772f * blue);
-        }
+    // `halved` is 0 or 1, and the steps lead to the next MCU, luma block and sample.
+    __device__ Line(int at, int size, int halved, int mcu_step, int block_step, int step) {
+        const int nearest = at >> halved;
+        const int next = halved ? min(max(nearest + (at & 1 ? 1 : -1), 0), (size - 1) >> 1) : at;
+        luma = (nearest >> 3) * mcu_step + (at >> 3 & halved) * block_step + (at & 7) * step;
+        near = (nearest >> 3) * mcu_step + (nearest & 7) * step;
+        far = (next >> 3) * mcu_step + (next & 7) * step;
     }
+};
+
+constexpr int BLOCK_STEP = 64 * sizeof(short);
+
+__device__ float3 colour(const Layout& layout, Line row, Line column) {
+    const auto* samples = reinterpret_cast<const unsigned char*>(layout.coefficients);
+    const float gray = samples[row.luma + column.luma];
+    if (layout.components == 1) return {gray, gray, gray};
+    const auto chroma = [&](int component) {
+        const auto* block = samples + (layout.across * layout.down + component) * BLOCK_STEP;
+        const int near = 3 * block[row.near + column.near] + block[row.near + column.far];
+        const int far = 3 * block[row.far + column.near] + block[row.far + column.far];
+        return float((3 * near + far + 8 >> 4) - 128);
+    };
+    const float blue = chroma(0), red = chroma(1);
+    return {to_level(gray + 1.402f * red), to_level(gray - 0.344136f * blue - 0.714136f * red),
+            to_level(gray + 1.772f * blue)};
+}
+
+// The two stored pixels that an upright position falls between, along one axis.
+struct Taps {
+    int near, far;
+    float weight;  // of `far`
+
+    __device__ Taps(int position, int fitted, int stored, bool reversed) {
+        const float exact = fmaxf((position + 0.5f) * (float(stored) / fitted) - 0.5f, 0.f);
+        near = min(int(exact), stored - 1), far = min(near + 1, stored - 1), weight = exact - near;
+        if (reversed) near = stored - 1 - near, far = stored - 1 - far;
+    }
+
+    __device__ float3 mix(float3 a, float3 b) const {
+        return {a.x + (b.x - a.x) * weight, a.y + (b.y - a.y) * weight, a.z + (b.z - a.z) * weight};
+    }
+};
+
+// A thread makes one upright pixel, from the four that it falls between. The rest of a large
+// photo's pixels are never given a colour. blockIdx.y is the file.
+extern "C" __global__ void __launch_bounds__(THREADS)
+resize(const Picture* __restrict__ pictures, const File* __restrict__ files) {
+    // Sets of orientations, a bit each: which stored axes run backwards.
+    constexpr int COLUMNS_REVERSED = 1 << 2 | 1 << 3 | 1 << 7 | 1 << 8;
+    constexpr int ROWS_REVERSED = 1 << 3 | 1 << 4 | 1 << 6 | 1 << 7;
+    const Picture picture = pictures[blockIdx.y];
+    const int pixel = blockIdx.x * THREADS + threadIdx.x;
+    if (!files[blockIdx.y].sound() || pixel >= picture.width * picture.height) return;
+    const Layout layout = files[blockIdx.y].layout;
+    const Job& job = picture.job;
+
+    const int x = pixel % picture.width, y = pixel / picture.width;
+    const bool turned = job.orientation >= 5;
+    const Taps across(turned ? y : x, turned ? picture.height : picture.width, job.width,
+                      COLUMNS_REVERSED >> job.orientation & 1);
+    const Taps down(turned ? x : y, turned ? picture.width : picture.height, job.height,
+                    ROWS_REVERSED >> job.orientation & 1);
+    const int mcu = layout.mcu_blocks() * BLOCK_STEP;
+    const auto column = [&](int at) {
+        return Line(at, job.width, layout.across - 1, mcu, BLOCK_STEP, 1);
+    };
+    const auto along = [&](int at) {
+        const Line row(at, job.height, layout.down - 1, layout.columns * mcu,
+                       layout.across * BLOCK_STEP, 8);
+        return across.mix(colour(layout, row, column(across.near)),
+                          colour(layout, row, column(across.far)));
+    };
+    const float3 rgb = down.mix(along(down.near), along(down.far));
+    unsigned char* fitted = picture.fitted + 3 * pixel;
+    fitted[0] = rintf(rgb.x), fitted[1] = rintf(rgb.y), fitted[2] = rintf(rgb.z);
 }
