@@ -113,20 +113,22 @@ class Kernel:
         enqueue("cuLaunchKernelEx", config.getPtr(), int(self.function), pointers, 0)
 
 
-def enqueue(function: str, *arguments: Any) -> None:
-    """Call a driver function that takes only addresses and sizes, and returns at once.
+def enqueue(function: str, *arguments: Any, brief: bool = True) -> None:
+    """Call a driver function that takes only addresses and sizes.
 
-    Unlike the bindings, this keeps the GIL: among busy threads, getting it back takes many times
-    as long as the call.
+    Unlike the bindings, a `brief` call keeps the GIL: among busy threads, getting it back takes
+    many times as long as the call.
     """
-    if status := _driver_function(function, len(arguments))(*arguments):
+    if status := _driver_function(function, len(arguments), brief)(*arguments):
         raise CudaError(f"{function}: {driver.CUresult(status).name}")
 
 
 @cache
-def _driver_function(name: str, arguments: int) -> Any:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arguments)
-    return prototype((name, ctypes.PyDLL("libcuda.so.1")))
+def _driver_function(name: str, arguments: int, brief: bool) -> Any:
+    prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
+    return prototype(ctypes.c_int, *[ctypes.c_void_p] * arguments)(
+        (name, ctypes.CDLL("libcuda.so.1"))
+    )
 
 
 @lru_cache(4096)
@@ -145,10 +147,6 @@ def _config(
     if attributes := [order] * early + [priority] * urgent:
         config.attrs, config.numAttrs = attributes, len(attributes)
     return config
-
-
-def to_device(target: int, pinned: NDArray[Any], stream: int) -> None:
-    enqueue("cuMemcpyHtoDAsync_v2", target, pinned.ctypes.data, pinned.nbytes, stream)
 
 
 def to_host(pinned: NDArray[Any], source: int, stream: int) -> None:

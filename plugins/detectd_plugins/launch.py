@@ -84,7 +84,7 @@ class Loaded:
 
 
 def ceil_div(a: Whole, b: int) -> Whole:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def round_up(a: Whole, step: int) -> Whole:

@@ -30,6 +30,7 @@ def whole():
         "fill bytes": encode(coffee, restart_marker_rows=1).replace(b"\xff\xd1", b"\xff\xff\xd1"),
         "black bars": encode(np.pad(coffee, [(1200, 1200), (0, 0), (0, 0)])),
         "padded with zeros": plain + bytes(100_000),
+        "restart each 9 rows": encode(coffee, size=(1920, 1080), restart_marker_rows=9),
         "trailer": plain + encode(noise) + noise.tobytes()[:50_000],
     }
 
@@ -45,5 +46,10 @@ def damaged():
         files[f"{name}, early end marker"] = file[:middle] + END + file[middle:]
         files[f"{name}, stray restart"] = file[:middle] + b"\xff\xd3" + file[middle:]
         files[f"{name}, hole"] = file[: start + (end - start) // 10] + file[middle:]
+        if b"\xff\xd1" in file[start:end]:
+            at = file.index(b"\xff\xd1", start)
+            files[f"{name}, restart missing"] = file[:at] + file[at + 2 :]
+            files[f"{name}, restart twice"] = file[: at + 2] + file[at:]
+            files[f"{name}, restart misnumbered"] = file[: at + 1] + b"\xd2" + file[at + 2 :]
         files[f"{name}, no such code"] = file[:middle] + b"\xff\x00" * 6 + file[middle + 12 :]
     return files

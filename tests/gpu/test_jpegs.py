@@ -84,8 +84,7 @@ def test_every_pixel_of_a_whole_file_is_libjpegs(backend, decoder, name):
 @pytest.mark.parametrize("resize", ["stretch", "letterbox"])
 def test_a_mixed_batch_is_turned_and_fitted_as_on_the_cpu(backend, decoder, resize):
     files, exif = dict(jpegs.whole()), Image.Exif()
-    # More pixels than the kernels take at once, so that they go in several rounds.
-    files |= {f"photo {i}": encode(photo("chelsea"), size=(4000, 3000 - i)) for i in range(3)}
+    files["restarts"] = encode(photo("chelsea"), size=(4000, 2999), restart_marker_rows=20)
     files["50 megapixels"] = encode(photo("chelsea"), size=(8660, 5774))
     for orientation in range(2, 9):
         exif[ExifTags.Base.Orientation] = orientation
@@ -96,8 +95,16 @@ def test_a_mixed_batch_is_turned_and_fitted_as_on_the_cpu(backend, decoder, resi
 
 
 @pytest.mark.gpu
+def test_the_kernels_have_room_for_the_most_pixels_that_a_batch_may_have(backend, decoder):
+    file = encode(photo("chelsea"), size=(1920, 1088), subsampling=0)
+    results = decoder(backend.info.input)([file] * (backend.jpeg_pixels // (1920 * 1088)))
+    for pixels in results:
+        assert_like_the_cpus(pixels, file, backend.info.input, "1080p")
+
+
+@pytest.mark.gpu
 def test_files_too_large_or_too_slow_for_the_kernels_are_handed_back(backend, decoder):
-    large = encode(photo("chelsea"), size=(8000, 5000), subsampling=0, quality=30)
+    large = encode(photo("chelsea"), size=(9000, 8000), subsampling=0, quality=30)
     never_in_step = encode(np.zeros((3000, 4000, 3), np.uint8))
     face = encode(photo("astronaut"))
     results = decoder(backend.info.input)([large, face, never_in_step, face])

@@ -22,7 +22,7 @@ from detectd.errors import Overloaded
 from detectd.metrics import Ledger
 from detectd.serving import admission, control, policy, sizing
 from detectd.serving.admission import Line
-from detectd.serving.arena import LOST, PAGE, SEAT_PAGES, Arena
+from detectd.serving.arena import LOST, PAGE, PINNED_PAGES, SEAT_PAGES, Arena
 from detectd.serving.batcher import Batcher
 from detectd.serving.dispatcher import Dispatcher
 from detectd.serving.memory import Budget, Heap
@@ -171,8 +171,8 @@ def test_holders_that_share_a_budget_cannot_block_each_other_for_good():
 def test_a_full_heap_serves_its_waiters_in_order():
     async def scenario():
         heap = Heap(seat=1)
-        pages = [await heap.allocate(PAGE) for _ in range(SEAT_PAGES)]
-        assert pages == list(range(SEAT_PAGES, 2 * SEAT_PAGES))
+        pages = [await heap.allocate(PAGE) for _ in range(SEAT_PAGES - 1)]
+        assert pages == [SEAT_PAGES + page for page in range(SEAT_PAGES) if page != PINNED_PAGES]
         large, small = (asyncio.create_task(heap.allocate(size)) for size in (PAGE + 1, 1))
         for page in (pages[5], pages[9], pages[6]):
             await asyncio.sleep(0)

@@ -79,6 +79,12 @@ class Backend(Protocol):
     jpeg_pixels: int
     profile_interval: float  # the least seconds between profiled batches that keeps them cheap
 
+    def pin(self, address: int, size: int) -> None:
+        """Make this memory quicker to take jobs from, for all backends on the device, for good.
+
+        A job must then lie wholly inside it, or wholly outside.
+        """
+
     def close(self) -> None: ...
 
 

@@ -43,7 +43,7 @@ class InputSpec(BaseModel):
             corners *= (self.width, self.height) * 2
             corners -= placed[:, None, [0, 1, 0, 1]]
             corners /= placed[:, None, [2, 3, 2, 3]]
-        np.clip(corners, 0, 1, out=corners)
+        corners.clip(0, 1, out=corners)
 
 
 class ModelInfo(BaseModel):

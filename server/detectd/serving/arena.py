@@ -20,6 +20,9 @@ from detectd.backends.base import JOB
 
 PAGE = 32 << 10
 SEAT_PAGES = 2048  # so few that a reply for each fits in a pipe, and a worker never waits on one
+# The first of a seat's pages, which a GPU reads with no help from the CPU. They always take memory,
+# and hold the images of all but a long queue.
+PINNED_PAGES = 512
 ROW_BYTES = 6 * 4
 
 SLOT = np.dtype(
@@ -58,6 +61,11 @@ class Arena:
         """[page, row, 6]: the answer of the run that starts at each page."""
         shape = (len(self.slots) - (max_rows * ROW_BYTES - 1) // PAGE, max_rows, 6)
         return np.ndarray(shape, np.float32, self.bytes, strides=(PAGE, ROW_BYTES, 4))
+
+    def pinned(self) -> list[tuple[int, int]]:
+        """The address and size of each seat's PINNED_PAGES."""
+        seats = range(0, len(self.slots), SEAT_PAGES)
+        return [(self.address + first * PAGE, PINNED_PAGES * PAGE) for first in seats]
 
     def void(self, seat: int) -> None:
         """Cancel the tickets of a front end that died."""

@@ -49,13 +49,13 @@ class Batcher:
                 while (slots := self._next_batch()) is not None and policy.is_lone(
                     self._backend, slots["job"], len(self._running) - 1
                 ):
-                    self._run(lane, slots)
+                    self._run(lane, slots, lone=True)
                     self._linger()
             if slots is None:
                 return
             self._run(lane, slots)
 
-    def _run(self, lane: Lane, slots: NDArray[np.void]) -> None:
+    def _run(self, lane: Lane, slots: NDArray[np.void], lone: bool = False) -> None:
         started = time.monotonic()
         jobs = slots["job"].copy()
         jobs["address"] += self._arena.address
@@ -64,9 +64,13 @@ class Batcher:
 
         used = max(int(outcome.counts.max()), 0)
         self._rows[slots["ticket"] & PAGE_MASK, :used] = outcome.rows[:, :used]
-        # Before the replies, so that a client that has its answer finds it in the metrics.
+        # A client that has its answer must find it in the metrics. With no other lane to take the
+        # GIL, they are written long before it could ask.
+        if lone:
+            self._reply(slots["ticket"], outcome.counts)
         self._recorder.batch(outcome, started - slots["queued"], started if profile else None)
-        self._reply(slots["ticket"], outcome.counts)
+        if not lone:
+            self._reply(slots["ticket"], outcome.counts)
         with self._changed:
             del self._running[threading.get_ident()]
             self._changed.notify()

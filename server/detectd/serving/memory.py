@@ -2,7 +2,7 @@
 
 import asyncio
 
-from detectd.serving.arena import PAGE, SEAT_PAGES
+from detectd.serving.arena import PAGE, PINNED_PAGES, SEAT_PAGES
 
 
 class Budget:
@@ -50,6 +50,7 @@ class Heap:
     def __init__(self, seat: int) -> None:
         self._first = seat * SEAT_PAGES
         self._used = bytearray(SEAT_PAGES)
+        self._used[PINNED_PAGES] = 1  # so that no run is only partly pinned
         self._lengths = [0] * SEAT_PAGES
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()

@@ -10,7 +10,7 @@ from detectd.backends import open_backend
 from detectd.backends.base import Backend
 from detectd.backends.timing import mean_layer_times
 from detectd.config import Settings
-from detectd.errors import DetectdError, ModelError
+from detectd.errors import BackendError, DetectdError, ModelError
 from detectd.metrics import Ledger
 from detectd.serving import control
 from detectd.serving.arena import Arena
@@ -31,6 +31,11 @@ def main() -> NoReturn:
         os._exit(1)
 
     ledger, arena = Ledger(ledger_fd), Arena(setup.seats, arena_fd)
+    try:
+        for address, size in arena.pinned():
+            backends[0].pin(address, size)
+    except BackendError as error:
+        log.warning("images will reach the GPU more slowly: %s", error)
     queues, seats = pipes[: len(backends)], pipes[len(backends) :]
     batchers = [
         Batcher(backend, arena, queue, seats, Recorder(ledger, backend))

@@ -97,6 +97,9 @@ class CpuBackend:
         outcome.layers = [LayerTime(*row[:2], row.seconds * len(jobs)) for row in outcome.layers]
         return outcome
 
+    def pin(self, address: int, size: int) -> None:
+        """The CPU reads jobs where they are."""
+
     def close(self) -> None:
         self.lanes.clear()
         self._profiler.close()

@@ -5,17 +5,21 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from cuda.bindings import driver
+
 from detectd.backends.base import BackendOptions, Lane
 from detectd.backends.tensorrt import probe
 from detectd.backends.tensorrt.device import Gpu
 from detectd.backends.tensorrt.execute import Executor
-from detectd.backends.tensorrt.lane import JPEG_PIXELS, Network, TensorRTLane
+from detectd.backends.tensorrt.jpeg.shape import MOST_PIXELS
+from detectd.backends.tensorrt.lane import Network, TensorRTLane
 from detectd.backends.tensorrt.program import REBUILD, Program
 from detectd.backends.tensorrt.runtime import RELEASE, RTX, load_plugins
 from detectd.errors import DetectdError, ModelError
 from detectd.models.engine_file import is_engine_file
 from detectd.models.model import DETECTIONS, Model
 from detectd_plugins import cache
+from detectd_plugins.cuda import check
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +47,7 @@ def open_tensorrt(spec: str, options: BackendOptions) -> "TensorRTBackend":
 
 class TensorRTBackend:
     name = "tensorrt"
-    jpeg_pixels = JPEG_PIXELS
+    jpeg_pixels = MOST_PIXELS
     profile_interval = 0.0
 
     def __init__(self, program: Program, options: BackendOptions, gpu: Gpu) -> None:
@@ -124,6 +128,10 @@ class TensorRTBackend:
                 except DetectdError as error:
                     log.warning("plugins will run between engine segments, since: %s", error)
             return cls.from_program(build(model, options, gpu.architecture), options, gpu)
+
+    def pin(self, address: int, size: int) -> None:
+        with self.gpu.current():
+            check(driver.cuMemHostRegister(address, size, 0))
 
     def close(self) -> None:
         with self.gpu.current():

@@ -21,11 +21,6 @@ from detectd.models.model import COUNT, DETECTIONS, EXTENT, IMAGE, THRESHOLD
 from detectd_plugins.cuda import Kernel, to_host
 from detectd_plugins.launch import ceil_div
 
-# How many pixels of JPEGs a lane takes at once, which bounds the time that they hold it.
-JPEG_PIXELS = 64 * 1920 * 1080
-# A batch of up to this many bytes joins the network's queue while it still decodes. A larger one
-# would hold that queue up, so it waits first.
-_QUICK_BYTES = 6 << 20
 # Waking a thread would add a tenth to the time of so few images, so it spins as it waits.
 _SPIN_UP_TO = 2
 
@@ -65,8 +60,6 @@ class TensorRTLane:
             pictures = self._staging.upload(jobs, self._stream)
             self._decoder.decode(jobs, self._staging.address, self._stream)
             self._decoded.record(self._stream)
-            if jobs["length"].sum() > _QUICK_BYTES:
-                self._slept.record(self._stream).synchronize()
 
             batch = self._executor.bucket(count)
             finish_line = self._spun if count <= _SPIN_UP_TO else self._slept

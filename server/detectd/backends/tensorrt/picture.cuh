@@ -1,7 +1,7 @@
 #pragma once
 
 struct Job {                    // JOB in base.py
-    const unsigned char* data;  // of a JPEG; 16-byte aligned
+    const unsigned char* data;  // 16-byte aligned
     int length;
     int width, height;  // as stored
     float threshold;
@@ -12,5 +12,5 @@ struct Job {                    // JOB in base.py
 struct Picture {  // PICTURE in staging.py
     Job job;
     int left, top, width, height;  // its place in the network's input
-    unsigned char* fitted;         // packed RGB, upright and of that size
+    unsigned char* fitted;         // for a JPEG's packed RGB, upright and of that size
 };

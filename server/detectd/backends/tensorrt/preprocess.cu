@@ -24,7 +24,7 @@ extern "C" __global__ void preprocess(const Picture* __restrict__ pictures, int 
     struct alignas(4 * sizeof(ELEMENT)) { ELEMENT channel[4]; } out = {};
     const int x = pixel % WIDTH - p.left, y = pixel / WIDTH - p.top;
     if (x >= 0 && x < p.width && y >= 0 && y < p.height) {
-        const unsigned char* bytes = p.fitted + 3 * (y * p.width + x);
+        const unsigned char* bytes = (p.job.jpeg ? p.fitted : p.job.data) + 3 * (y * p.width + x);
         float rgb[] = {float(bytes[0]), float(bytes[1]), float(bytes[2])};
         if (CHANNELS == 1) rgb[0] = rintf(0.299f * rgb[0] + 0.587f * rgb[1] + 0.114f * rgb[2]);
         constexpr float mean[] = {MEAN_0, MEAN_1, MEAN_2}, scale[] = {SCALE_0, SCALE_1, SCALE_2};

@@ -1,7 +1,5 @@
-"""Takes a batch to the GPU: a table of its pictures, and in the same copy their JPEG files."""
+"""Takes a batch to the GPU in one call: a table of its pictures, and then their bytes."""
 
-import ctypes
-import os
 from typing import Any
 
 import numpy as np
@@ -12,63 +10,54 @@ from numpy.typing import NDArray
 from detectd.backends.base import JOB, JPEG_BYTES
 from detectd.errors import BackendError
 from detectd.models.info import InputSpec
-from detectd_plugins.cuda import check, to_device
+from detectd_plugins.cuda import enqueue
 from detectd_plugins.launch import round_up
 
 PICTURE = np.dtype(  # struct Picture in picture.cuh
     [("job", JOB), ("placed", np.int32, 4), ("fitted", np.uint64)]
 )
 _ALIGNMENT = 16
-_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class Staging:
     """A lane's own. For one thread at a time, on which the CUDA context must be current."""
 
     def __init__(self, spec: InputSpec, most: int) -> None:
-        self._spec = spec
-        self._first = round_up(most * PICTURE.itemsize, _ALIGNMENT)
-        self._host = cuda.pagelocked_empty(self._first + JPEG_BYTES + most * _ALIGNMENT, np.uint8)
-        self._slot = 3 * spec.width * spec.height
-        self._device = cuda.mem_alloc(self._host.nbytes + most * self._slot)
-        self._host_address, self.address = self._host.ctypes.data, int(self._device)
-        self._table = self._host[: most * PICTURE.itemsize].view(PICTURE)
-        self._table["fitted"] = self.address + self._host.nbytes + self._slot * np.arange(most)
+        self._spec, slot = spec, round_up(3 * spec.width * spec.height, _ALIGNMENT)
+        self._table = cuda.pagelocked_zeros(most, PICTURE)
+        # A picture takes a slot if it comes as pixels, and less than one in padding if not.
+        room = round_up(self._table.nbytes, _ALIGNMENT) + JPEG_BYTES + most * slot
+        self._device = cuda.mem_alloc(room + most * slot)
+        self.address = int(self._device)  # of the table
+        self._end = self.address + room
+        self._table["fitted"] = self._end + slot * np.arange(most)
+        self._table["placed"] = 0, 0, spec.width, spec.height
+
+        self._copies = np.zeros((3, 1 + most), np.int64)  # targets, sources and sizes
+        self._copies[:, 0] = self.address, self._table.ctypes.data, self._table.nbytes
+        self._lists = [row.ctypes.data for row in self._copies]
+        self._order, self._first = driver.CUmemcpyAttributes(), np.zeros(1, np.uint64)
+        self._order.srcAccessOrder = driver.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+        self._attributes = self._order.getPtr(), self._first.ctypes.data, 1
 
     def upload(self, jobs: NDArray[np.void], stream: Any) -> NDArray[np.void]:
-        """Returns the table, whose copy is at `address`."""
-        jpeg = jobs["jpeg"]
-        lengths = jobs["length"].astype(np.int64) * jpeg
-        padded = round_up(lengths, _ALIGNMENT)
-        ends = padded.cumsum() + self._first
-        starts = ends - padded
-        if ends[-1] > len(self._host):
-            raise BackendError(f"{ends[-1]} bytes of JPEGs are more than a lane holds")
-        _copy_each(self._host_address + starts, jobs["address"], lengths)
+        """Returns the table."""
+        targets, sources, sizes = self._copies[:, : 1 + len(jobs)]
+        sources[1:], sizes[1:] = jobs["address"], jobs["length"]
+        ends = round_up(sizes, _ALIGNMENT).cumsum() + self.address
+        if ends[-1] > self._end:
+            raise BackendError(f"a batch of {sizes.sum()} bytes is more than a lane holds")
 
         table = self._table[: len(jobs)]
         table["job"] = jobs
-        table["job"]["address"] = self.address + starts
-        sizes = np.array((jobs["width"], jobs["height"]))
-        table["placed"] = self._spec.place(np.where(jobs["orientation"] > 4, sizes[::-1], sizes).T)
-        to_device(self.address, self._host[: ends[-1]], stream.handle)
-        if not jpeg.all():
-            self._upload_pixels(jobs[~jpeg], table["fitted"][~jpeg], stream)
+        table["job"]["address"] = targets[1:] = ends[:-1]
+        if self._spec.resize != "stretch":
+            sides = np.array((jobs["width"], jobs["height"]))
+            upright = np.where(jobs["orientation"] > 4, sides[::-1], sides)
+            table["placed"] = self._spec.place(upright.T)
+        arguments = *self._lists, len(sizes), *self._attributes, stream.handle
+        enqueue("cuMemcpyBatchAsync_v2", *arguments, brief=False)
         return table
-
-    def _upload_pixels(self, jobs: NDArray[np.void], slots: NDArray[Any], stream: Any) -> None:
-        for slot, (source, length, *_) in zip(slots.tolist(), jobs.tolist(), strict=True):
-            check(driver.cuMemcpyHtoDAsync(slot, source, min(length, self._slot), stream.handle))
 
     def close(self) -> None:
         self._device.free()
-
-
-def _copy_each(targets: NDArray[Any], sources: NDArray[Any], lengths: NDArray[Any]) -> None:
-    """Many copies in one call. A loop would hold the GIL, or fight for it, as other lanes wait."""
-    pieces = np.empty((2, len(lengths), 2), np.uint64)  # two arrays of struct iovec
-    pieces[0, :, 0], pieces[1, :, 0], pieces[:, :, 1] = targets, sources, lengths
-    local, remote = (ctypes.c_void_p(side.ctypes.data) for side in pieces)
-    count, flags = ctypes.c_ulong(len(lengths)), ctypes.c_ulong(0)
-    if _LIBC.process_vm_readv(os.getpid(), local, count, remote, count, flags) != lengths.sum():
-        raise BackendError(f"process_vm_readv failed: {os.strerror(ctypes.get_errno())}")

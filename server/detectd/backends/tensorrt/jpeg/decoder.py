@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 from detectd.backends.base import JPEG_BYTES
 from detectd.backends.tensorrt.jpeg import shape
-from detectd.backends.tensorrt.jpeg.shape import BLOCK_BYTES, FILE_BYTES, LINK_BYTES, ROOM, THREADS
-from detectd.backends.tensorrt.staging import PICTURE
 from detectd.models.info import InputSpec
 from detectd_plugins.cuda import Kernel, enqueue
-from detectd_plugins.launch import ceil_div, round_up
+from detectd_plugins.launch import ceil_div
 
 _TRANSFORM_BLOCKS = 2048  # enough to fill a large GPU
+_DIFFERENCES_BLOCKS = 256
 
 
 class JpegDecoder:
@@ -26,44 +25,38 @@ class JpegDecoder:
             Kernel(shape.PIXELS, name, **shape.MACROS)
             for name in ("undo_differences", "transform", "resize")
         )
-        self._resize_blocks = ceil_div(spec.width * spec.height, THREADS)
-        self._room = cuda.mem_alloc(ROOM)
-        self._notes = cuda.mem_alloc(most * (FILE_BYTES + LINK_BYTES * shape.windows(JPEG_BYTES)))
-        # The kernels read and write these two where they are, which saves a copy each way.
-        self._places = cuda.pagelocked_zeros(most, np.uint64)
+        self._tiles = ceil_div(spec.width, shape.TILE), ceil_div(spec.height, shape.TILE)
+        self._room = cuda.mem_alloc(shape.ROOM)
+        self._notes = cuda.mem_alloc(_notes_bytes(most, shape.windows(JPEG_BYTES)))
         self.failed: NDArray[np.bool_] = cuda.pagelocked_zeros(most, np.bool_)
-        self._addresses = self._places.ctypes.data, self.failed.ctypes.data
+        self._failed_address = self.failed.ctypes.data  # a kernel writes it where it is
 
     def decode(self, jobs: NDArray[np.void], pictures: int, stream: Any) -> None:
-        """Enqueue the work on the jobs' table at `pictures`. Once it is done, `failed` tells of
-        the JPEGs that are damaged, too large or too odd. Their pixels are some earlier picture's.
+        """Enqueue the work on the jobs, whose table is at `pictures`.
+
+        Once that is done, `failed` tells of the JPEGs that are damaged, or too odd for the kernels.
+        Their pixels are some earlier picture's.
         """
-        # Three blocks for 64 pixels at most, since a file's sampling is not known here.
-        area = (jobs["width"] + np.int64(15)) * (jobs["height"] + 15) * jobs["jpeg"]
-        sizes = np.minimum(round_up(area * 3 * BLOCK_BYTES // 64, 256), ROOM)
-        ends = sizes.cumsum()
-        starts, first = ends - sizes, 0
-        while first < len(jobs):
-            last = int(ends.searchsorted(starts[first] + ROOM, side="right"))
-            self._places[first:last] = starts[first:last] + (int(self._room) - starts[first])
-            longest = int((jobs["length"] * jobs["jpeg"])[first:last].max())
-            self._enqueue(pictures, first, last - first, shape.windows(longest), stream.handle)
-            first = last
+        count, handle = len(jobs), stream.handle
+        windows = shape.windows(min(int(jobs["length"].max()), JPEG_BYTES))
+        files, size = int(self._notes), _notes_bytes(count, windows)
+        links, taken = files + count * shape.FILE_BYTES, files + size - 4
+        enqueue("cuMemsetD8Async", files, 0, size, handle)
+
+        def launch(kernel: Kernel, grid: tuple[int, ...], *more: int) -> None:
+            kernel(grid, shape.THREADS, handle, pictures, files, *more, urgent=True)
+
+        launch(self._scan, (count, windows), links, taken, int(self._room))
+        parts = min(windows, ceil_div(_DIFFERENCES_BLOCKS, count))
+        launch(self._undo_differences, (count, parts), self._failed_address)
+        launch(self._transform, (ceil_div(_TRANSFORM_BLOCKS, count), count))
+        launch(self._resize, (*self._tiles, count))
 
     def close(self) -> None:
         self._room.free()
         self._notes.free()
 
-    def _enqueue(self, pictures: int, first: int, count: int, windows: int, stream: int) -> None:
-        pictures += first * PICTURE.itemsize
-        places, failed = self._addresses[0] + 8 * first, self._addresses[1] + first
-        files = int(self._notes)
-        links = files + count * FILE_BYTES
-        enqueue("cuMemsetD8Async", files, 0, links - files + count * windows * LINK_BYTES, stream)
-        for kernel, grid, *more in (
-            (self._scan, (count, windows), links, places),
-            (self._undo_differences, (count,), failed),
-            (self._transform, (ceil_div(_TRANSFORM_BLOCKS, count), count)),
-            (self._resize, (self._resize_blocks, count)),
-        ):
-            kernel(grid, THREADS, stream, pictures, files, *more, urgent=True)
+
+def _notes_bytes(count: int, windows: int) -> int:
+    """Of what read_scan calls `files`, `links` and `taken`, in this order."""
+    return count * (shape.FILE_BYTES + windows * shape.LINK_BYTES) + 4

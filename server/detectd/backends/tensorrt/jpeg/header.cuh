@@ -7,7 +7,7 @@ constexpr int MOST_SEGMENTS = 512;
 
 // How a picture is cut into blocks of 8x8 coefficients, and where those are kept.
 struct Layout {
-    short* coefficients;  // 64 for each block, in the scan's order; then each block's first
+    short* coefficients;  // 64 for each block, in the scan's order; and then the differences
     int components;       // gray, or luma and two chromas with one block each in an MCU
     int across, down;     // luma blocks in an MCU
     int columns;          // of MCUs
@@ -17,7 +17,8 @@ struct Layout {
 
     __device__ int mcu_blocks() const { return across * down + components - 1; }
     __device__ int component(int block) const { return max(block - across * down + 1, 0); }
-    __device__ short* firsts() const { return coefficients + 64 * blocks; }
+    __device__ int dc_table(int block) const { return 2 * component(block); }
+    __device__ short* differences() const { return coefficients + 64 * blocks; }
 };
 constexpr int BLOCK_BYTES = (64 + 1) * sizeof(short);
 
@@ -52,22 +53,25 @@ struct Step {
 };
 
 struct Table {
-    // Looked up by a code's first ten bits or, after six ones, its next ten: the long codes start
-    // so in all but the oddest tables. A step of no bits must be searched for.
+    // Looked up by a code's first ten bits or, after six ones, its first sixteen: the long codes
+    // start so in all but the oddest tables. Any other has a step of nothing, and is searched for.
+    static constexpr int FIRST_LONG = 0xFC00 >> 6, LONG_OFFSET = 0xFC00 - FIRST_LONG;
     Step quick[2048];
     unsigned limits[16];  // one past the last code of each length, as 16 bits
     int offsets[16];      // from a code of each length to its symbol's index
     unsigned char symbols[256];
 
     __device__ Step lookup(unsigned bits) const {
-        return quick[bits >= 0xFC000000 ? bits >> 16 & 2047 : bits >> 22];
+        // Volatile, as in Window::bits, so that these loads start together and not one by one.
+        const volatile Step& step = quick[max(int(bits >> 22), int(bits >> 16) - LONG_OFFSET)];
+        return {step.packed};
     }
 
     __device__ Step search(unsigned first_16, bool ac, int longest = 16) const {
         int length = 1;
 #pragma unroll
         for (unsigned limit : limits) length += first_16 >= limit;
-        if (length > longest) return Step::of(longest == 16 ? 16 : 0, 0, Step::ILLEGAL);
+        if (length > longest) return longest == 16 ? Step::of(16, 0, Step::ILLEGAL) : Step{};
         const int symbol = symbols[offsets[length - 1] + (first_16 >> 16 - length) & 255];
         const int run = symbol >> 4, size = symbol & 15;
         const bool legal = ac ? size <= 10 && (size || run % 15 == 0) : symbol <= 11;
@@ -125,7 +129,6 @@ __device__ void read_header(const Job& file, Layout& layout, Scan& scan) {
     const int rows = (file.height - 1) / (8 * layout.down) + 1;
     layout.blocks = layout.columns * rows * layout.mcu_blocks();
     layout.interval = restart * layout.mcu_blocks();
-    if (layout.blocks > ROOM / BLOCK_BYTES) return;
     scan.start = at + 2 + word(at + 2);
 }
 
@@ -154,8 +157,8 @@ __device__ void build_tables(const Job& file, int components, Scan& scan) {
         Step steps[8];  // all are found before any is stored, so that the limits stay in registers
 #pragma unroll
         for (int i = 0, index = thread; i < 8; ++i, index += 256)
-            steps[i] =
-                i < 4 ? table.search(index << 6, t % 2, 10) : table.search(0xF800 | index, t % 2);
+            steps[i] = index < Table::FIRST_LONG ? table.search(index << 6, t % 2, 10)
+                                                 : table.search(index + Table::LONG_OFFSET, t % 2);
 #pragma unroll
         for (int i = 0; i < 8; ++i) table.quick[256 * i + thread] = steps[i];
     }

@@ -3,44 +3,56 @@
 #include "header.cuh"
 
 // A block's first coefficient is coded as its difference from the component's last one, except
-// after a restart. A block of threads takes a file, and each thread a run of MCUs: once to total
-// them, and once to rewrite them.
+// after a restart. blockIdx.x is the file, and blockIdx.y a part of it. Each thread takes a run of
+// MCUs: once to total them, and once to store them.
 extern "C" __global__ void __launch_bounds__(THREADS)
 undo_differences(const Picture* pictures, const File* files, bool* failed) {
-    __shared__ int totals[THREADS][3];
+    __shared__ int carried[3], totals[THREADS][3];
     __shared__ bool restarts[THREADS];
     const int thread = threadIdx.x;
     const bool sound = files[blockIdx.x].sound();
-    if (thread == 0) failed[blockIdx.x] = pictures[blockIdx.x].job.jpeg && !sound;
+    if (thread + blockIdx.y == 0) failed[blockIdx.x] = pictures[blockIdx.x].job.jpeg && !sound;
     if (!sound) return;
     const Layout layout = files[blockIdx.x].layout;
     const int mcu_blocks = layout.mcu_blocks(), luma = layout.across * layout.down;
-    const int run = ((layout.blocks / mcu_blocks - 1) / THREADS + 1) * mcu_blocks;
+    const int run = ((layout.blocks / mcu_blocks - 1) / (THREADS * gridDim.y) + 1) * mcu_blocks;
+    const int part = blockIdx.y * THREADS * run;
+    if (part >= layout.blocks) return;
+
     int last[3] = {};
-    const auto walk = [&](bool rewrite) {
+    const auto add = [&](int mcu, bool store) {
+#pragma unroll
+        for (int i = 0; i < 6; ++i) {  // four luma and two chroma at most
+            const int block = i < 4 ? i : luma + i - 4;
+            if (block >= (i < 4 ? luma : mcu_blocks)) continue;
+            const int sum = last[max(i - 3, 0)] += __ldg(layout.differences() + mcu + block);
+            if (store) layout.coefficients[64 * (mcu + block)] = sum;
+        }
+    };
+    const auto walk = [&](bool store) {
         bool restarted = false;
-        const int end = min(thread * run + run, layout.blocks);
-        for (int mcu = thread * run; mcu < end; mcu += mcu_blocks) {
+        const int first = part + thread * run, end = min(first + run, layout.blocks);
+        for (int mcu = first; mcu < end; mcu += mcu_blocks) {
             if (layout.interval && mcu % layout.interval == 0)
                 last[0] = last[1] = last[2] = 0, restarted = true;
-            short* firsts = layout.firsts() + mcu;
-            int values[6];  // four luma and two chroma at most; all are fetched before any is used
-#pragma unroll
-            for (int i = 0; i < 6; ++i) {
-                const int block = i < 4 ? i : luma + i - 4;
-                values[i] = (i < 4 ? i < luma : block < mcu_blocks) ? firsts[block] : 0;
-            }
-#pragma unroll
-            for (int i = 0; i < 6; ++i) {
-                const int block = i < 4 ? i : luma + i - 4, sum = last[max(i - 3, 0)] += values[i];
-                if (rewrite && (i < 4 ? i < luma : block < mcu_blocks)) firsts[block] = sum;
-            }
+            add(mcu, store);
         }
         return restarted;
     };
-    restarts[thread] = walk(false);
-    for (int c = 0; c < 3; ++c) totals[thread][c] = last[c], last[c] = 0;
+
+    // Totalling the earlier parts again is quicker than waiting for them.
+    if (thread < 3) carried[thread] = 0;
     __syncthreads();
+    const int since = layout.interval ? part - part % layout.interval : 0;
+#pragma unroll 4
+    for (int mcu = since + thread * mcu_blocks; mcu < part; mcu += THREADS * mcu_blocks)
+        add(mcu, false);
+    for (int c = 0; c < 3; ++c) atomicAdd(&carried[c], last[c]), last[c] = 0;
+
+    restarts[thread] = walk(false);
+    for (int c = 0; c < 3; ++c) totals[thread][c] = last[c];
+    __syncthreads();
+    for (int c = 0; c < 3; ++c) last[c] = carried[c];
 #pragma unroll 8
     for (int earlier = 0; earlier < thread; ++earlier)
         for (int c = 0; c < 3; ++c)
@@ -84,12 +96,10 @@ transform(const Picture* pictures, const File* files) {
     for (int first = blockIdx.x * THREADS / 8; first < layout.blocks;
          first += gridDim.x * THREADS / 8) {
         const int block = first + thread / 8;
-        const int nearest = min(block, layout.blocks - 1);
-        short* stored = layout.coefficients + 64 * nearest;
+        short* stored = layout.coefficients + 64 * min(block, layout.blocks - 1);
         const float* quantizer = quantizers[layout.component(block % layout.mcu_blocks())] + 8 * line;
         struct alignas(16) Column { short values[8]; };
-        Column column = reinterpret_cast<const Column*>(stored)[line];
-        if (line == 0) column.values[0] = layout.firsts()[nearest];
+        const Column column = reinterpret_cast<const Column*>(stored)[line];
         float in[8], out[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) in[i] = column.values[i] * quantizer[i];
@@ -158,19 +168,20 @@ struct Taps {
 };
 
 // A thread makes one upright pixel, from the four that it falls between. The rest of a large
-// photo's pixels are never given a colour. blockIdx.y is the file.
+// photo's pixels are never given a colour. blockIdx.z is the file. A block takes a square of TILE
+// pixels a side, and a warp 8 by 4 of them, which lie in fewer MCUs than 32 in a row would.
 extern "C" __global__ void __launch_bounds__(THREADS)
 resize(const Picture* __restrict__ pictures, const File* __restrict__ files) {
     // Sets of orientations, a bit each: which stored axes run backwards.
     constexpr int COLUMNS_REVERSED = 1 << 2 | 1 << 3 | 1 << 7 | 1 << 8;
     constexpr int ROWS_REVERSED = 1 << 3 | 1 << 4 | 1 << 6 | 1 << 7;
-    const Picture picture = pictures[blockIdx.y];
-    const int pixel = blockIdx.x * THREADS + threadIdx.x;
-    if (!files[blockIdx.y].sound() || pixel >= picture.width * picture.height) return;
-    const Layout layout = files[blockIdx.y].layout;
+    const Picture picture = pictures[blockIdx.z];
+    const int x = blockIdx.x * TILE + threadIdx.x / (8 * TILE) * 8 + threadIdx.x % 8;
+    const int y = blockIdx.y * TILE + threadIdx.x / 8 % TILE;
+    if (!files[blockIdx.z].sound() || x >= picture.width || y >= picture.height) return;
+    const Layout layout = files[blockIdx.z].layout;
     const Job& job = picture.job;
 
-    const int x = pixel % picture.width, y = pixel / picture.width;
     const bool turned = job.orientation >= 5;
     const Taps across(turned ? y : x, turned ? picture.height : picture.width, job.width,
                       COLUMNS_REVERSED >> job.orientation & 1);
@@ -187,6 +198,6 @@ resize(const Picture* __restrict__ pictures, const File* __restrict__ files) {
                           colour(layout, row, column(across.far)));
     };
     const float3 rgb = down.mix(along(down.near), along(down.far));
-    unsigned char* fitted = picture.fitted + 3 * pixel;
+    unsigned char* fitted = picture.fitted + 3 * (y * picture.width + x);
     fitted[0] = rintf(rgb.x), fitted[1] = rintf(rgb.y), fitted[2] = rintf(rgb.z);
 }

@@ -41,39 +41,22 @@ union Link {
     unsigned long long bits;
 };
 
-// Each symbol waits for the one before, and every lane of the warp for any lane's branch: so the
-// loop has one branch, for what is rare.
 template <bool GUESSING>
 __device__ Reading read_piece(const Layout& layout, const Scan& scan, const Window& window,
                               Range bytes, State entry, int blocks, const unsigned char* unzigzag) {
-    const int last_block = layout.mcu_blocks() - 1, interval = layout.interval, end = bytes.end;
+    const int last_block = layout.mcu_blocks() - 1, interval = layout.interval, end = 8 * bytes.end;
     int bit = 8 * bytes.begin + entry.skip, block = entry.block, coefficient = entry.coefficient;
-    int marker = window.next_marker(bit / 8, end + 4);
     bool restarted = entry.restarted, sound = true;
+    // The number of blocks at which the next restart marker must come.
+    const int begun = blocks + (coefficient || restarted || !blocks);
+    int due = GUESSING || !interval ? layout.blocks : ((begun - 1) / interval + 1) * interval;
+
     const Table* const tables = scan.tables[0];
-    int table = 2 * layout.component(block) + (coefficient > 0);
-    unsigned high = window.words[bit >> 5], low = window.words[(bit >> 5) + 1];
-    while (bit < 8 * end && (GUESSING || blocks < layout.blocks)) {
-        const unsigned bits = __funnelshift_l(low, high, bit), ahead = window.words[(bit >> 5) + 2];
-        const bool first = coefficient == 0, between_mcus = first && block == 0;
-        Step step = tables[table].lookup(bits);
-        if (unsigned(step.bits() - 1) >= unsigned(marker - bit)) {
-            step = tables[table].search(bits >> 16, !first);
-            if (bit + step.bits() > marker) {  // what is left before it can only be padding
-                if (!GUESSING)
-                    sound &= interval && between_mcus && !restarted && marker - bit < 8 &&
-                             window.byte(marker / 8) == RST0 + (blocks / interval + 7) % 8;
-                bit = marker + 8, block = coefficient = table = 0, restarted = true;
-                high = window.words[bit >> 5], low = window.words[(bit >> 5) + 1];
-                marker = window.next_marker(bit / 8, end + 4);
-                continue;
-            }
-        }
-        if (!GUESSING && interval && between_mcus)
-            sound &= restarted == (blocks && blocks % interval == 0);
-        const bool next_word = (bit & 31) + step.bits() >= 32;
-        high = next_word ? low : high, low = next_word ? ahead : low;
-        bit += step.bits(), coefficient += step.coefficients(), restarted = false;
+    int table;
+    const auto unfinished = [&] { return GUESSING || blocks < layout.blocks; };
+    const auto take = [&](Step step, unsigned bits) {
+        const bool first = coefficient == 0;
+        bit += step.bits(), coefficient += step.coefficients();
         if (!GUESSING) {
             sound &= coefficient <= 64 | step.coefficients() == Step::END_OF_BLOCK;
             const int range = 1 << step.value_bits(), value = bits >> 32 - step.bits() & range - 1;
@@ -83,12 +66,46 @@ __device__ Reading read_piece(const Layout& layout, const Scan& scan, const Wind
                 layout.coefficients[index] = 2 * value < range ? value - range + 1 : value;
         }
         const bool done = coefficient >= 64;
-        const int following = block == last_block ? 0 : block + 1;
-        table = done ? 2 * layout.component(following) : table | 1;
-        block = done ? following : block, coefficient = done ? 0 : coefficient, blocks += done;
+        if (done) block = block == last_block ? 0 : block + 1, coefficient = 0, ++blocks;
+        table = layout.dc_table(block) + !done;
+    };
+
+    while (bit < end && unfinished()) {
+        const int marker = window.next_marker(bit / 8, bytes.end + 4);
+        table = layout.dc_table(block) + (coefficient > 0);
+        Step step = tables[table].search(window.bits(bit) >> 16, coefficient > 0);
+        restarted = bit + step.bits() > marker;
+        if (restarted) {  // what is left before the marker can only be padding
+            if (!GUESSING)
+                sound &= blocks == due && coefficient == 0 && marker - bit < 8 &&
+                         window.byte(marker / 8) == RST0 + (blocks / interval + 7) % 8;
+            bit = marker + 8, block = coefficient = 0, due += interval;
+            continue;
+        }
+        take(step, window.bits(bit));
+
+        // The time goes here. Each symbol waits for the one before, so this has no branch but its
+        // own, and leaves markers and odd codes to the loop around it.
+        const int clear_until = min(end, marker - 31);
+        for (unsigned bits = window.bits(bit); step.bits() && bit < clear_until && unfinished();) {
+            const unsigned next = window.bits(bit + 32);
+            take(step = tables[table].lookup(bits), bits);
+            bits = __funnelshift_l(next, bits, step.packed);
+        }
     }
+    sound &= blocks + (coefficient > 0) <= due || !interval;
     using Byte = unsigned char;
-    return {{Byte(bit - 8 * end), Byte(block), Byte(coefficient), restarted}, blocks, sound};
+    return {{Byte(bit - end), Byte(block), Byte(coefficient), restarted}, blocks, sound};
+}
+
+// Finds the file room for its coefficients. `taken` counts the blocks that the batch has so far.
+__device__ bool allocate(File& file, const Layout& layout, short* room, unsigned* taken) {
+    constexpr unsigned BLOCKS = ROOM / BLOCK_BYTES, ALIGNED = 64;
+    const unsigned wanted = (layout.blocks + ALIGNED - 1) / ALIGNED * ALIGNED;
+    const unsigned first = wanted <= BLOCKS ? atomicAdd(taken, wanted) : BLOCKS;
+    file.layout = layout;
+    file.layout.coefficients = room + size_t(first) * BLOCK_BYTES / sizeof(short);
+    return first + wanted <= BLOCKS;
 }
 
 // Zeroes the coefficients of these blocks; `threads` share the work.
@@ -98,10 +115,10 @@ __device__ void clear(const Layout& layout, Range blocks, int thread, int thread
         reinterpret_cast<uint4*>(layout.coefficients)[i] = {};
 }
 
-// `places` has the address of each file's coefficients.
+// `files`, `links` and `taken` start as zeros.
 extern "C" __global__ void __launch_bounds__(THREADS)
-read_scan(const Picture* pictures, File* files, volatile unsigned long long* links,
-          short* const* places) {
+read_scan(const Picture* pictures, File* files, volatile unsigned long long* links, unsigned* taken,
+          short* room) {
     __shared__ Layout shared_layout;
     __shared__ Scan scan;
     __shared__ State entries[THREADS];
@@ -115,14 +132,16 @@ read_scan(const Picture* pictures, File* files, volatile unsigned long long* lin
     links += blockIdx.x * gridDim.y + blockIdx.y;
     if (!job.jpeg || blockIdx.y * STRIDE > job.length) return;
 
-    if (thread == 0) read_header(job, shared_layout, scan);
-    if (thread == LAST) shared_layout.coefficients = places[blockIdx.x];
+    if (thread == 0) {
+        read_header(job, shared_layout, scan);
+        if (scan.start && blockIdx.y == 0 && !allocate(file, shared_layout, room, taken))
+            file.flawed = true, *links = Link{{{}, shared_layout.blocks + 1}}.bits, scan.start = 0;
+    }
     if (thread < 64) unzigzag[thread] = UNZIGZAG[thread];
     entries[thread] = {};
     __syncthreads();
     if (!scan.start) return;
-    const Layout layout = shared_layout;
-    if (thread == 0 && blockIdx.y == 0) file.layout = layout;
+    Layout layout = shared_layout;
     build_tables(job, layout.components, scan);
     const int start = scan.start / 16 * 16 + blockIdx.y * STRIDE - LEAD_IN * PIECE;
     const Range bytes = fill(window, job.data, {scan.start, job.length}, start);
@@ -152,8 +171,10 @@ read_scan(const Picture* pictures, File* files, volatile unsigned long long* lin
             while (!(link.bits = links[-1])) __nanosleep(50);
         __threadfence();
         entries[LEAD_IN] = link.told.state, blocks_before = link.told.blocks_and_one - 1;
+        shared_layout.coefficients = file.layout.coefficients;
     }
     __syncthreads();
+    layout.coefficients = shared_layout.coefficients;
     const int before = blocks_before;
     const int rounds = settle(own && before < layout.blocks);
     const Range blocks = line_up(own ? guess.blocks : 0);

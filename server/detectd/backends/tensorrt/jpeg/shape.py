@@ -5,16 +5,18 @@ from pathlib import Path
 SCAN, PIXELS = (Path(__file__).with_name(name) for name in ("scan.cu", "pixels.cu"))
 
 THREADS = 256
+TILE = 16  # pixels a side, one for each thread
 PIECE = 80  # bytes of a file that one thread reads
 LEAD_IN = 12  # pieces; a wrong guess falls into step within a kilobyte, all but always
-# For the coefficients of the files that decode together: 16 frames of 1080p, or one 4:2:0 photo of
-# 68 megapixels.
-ROOM = 200 << 20
-MACROS = {"THREADS": THREADS, "PIECE": PIECE, "LEAD_IN": LEAD_IN, "ROOM": ROOM}
 
-# Of the kernels' structs, and of a block's coefficients.
+MOST_PIXELS = 32 * 1920 * 1088  # of a batch's JPEGs
+# For their coefficients: three blocks for 64 pixels, where no colour is halved.
+ROOM = 400 << 20
+MACROS = {"THREADS": THREADS, "TILE": TILE, "PIECE": PIECE, "LEAD_IN": LEAD_IN, "ROOM": ROOM}
+
+# Of the kernels' structs.
 WINDOW_BYTES = THREADS * PIECE * 9 // 8 + 24
-FILE_BYTES, LINK_BYTES, BLOCK_BYTES = 56, 8, 130
+FILE_BYTES, LINK_BYTES = 56, 8
 
 
 def windows(length: int) -> int:

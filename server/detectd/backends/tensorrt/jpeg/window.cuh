@@ -12,6 +12,10 @@ struct Window {                         // WINDOW_BYTES in shape.py
     unsigned markers[WINDOW / 32 + 2];  // a bit for each byte
 
     __device__ int byte(int at) const { return words[at / 4] >> 24 - at % 4 * 8 & 0xFF; }
+    __device__ unsigned bits(int at) const {
+        const volatile unsigned* two = words + (at >> 5);
+        return __funnelshift_l(two[1], two[0], at);
+    }
 
     // The first marker in these bytes, as a bit; or else some bit past them.
     __device__ int next_marker(int from, int to) const {
