@@ -1,4 +1,4 @@
-// Reads a baseline JPEG's segments (ITU-T T.81, annex B), and builds its Huffman tables.
+// Reads a baseline JPEG's segments (ITU-T T.81, annex B).
 #pragma once
 #include "../picture.cuh"
 
@@ -17,7 +17,6 @@ struct Layout {
 
     __device__ int mcu_blocks() const { return across * down + components - 1; }
     __device__ int component(int block) const { return max(block - across * down + 1, 0); }
-    __device__ int dc_table(int block) const { return 2 * component(block); }
     __device__ short* differences() const { return coefficients + 64 * blocks; }
 };
 constexpr int BLOCK_BYTES = (64 + 1) * sizeof(short);
@@ -38,54 +37,9 @@ __device__ const unsigned char UNZIGZAG[64] = {
     13, 20, 27, 34, 41, 48, 56, 49, 42, 35, 28, 21, 14, 7,  15, 22, 29, 36, 43, 50, 57, 58,
     51, 44, 37, 30, 23, 31, 38, 45, 52, 59, 60, 53, 46, 39, 47, 54, 61, 62, 55, 63};
 
-// What a code does: the bits that it takes with its value, those of the value, and the
-// coefficients that it covers.
-struct Step {
-    static constexpr int END_OF_BLOCK = 64, ILLEGAL = 127;  // as `coefficients`
-    unsigned short packed;
-
-    __device__ static Step of(int bits, int value_bits, int coefficients) {
-        return {(unsigned short)(bits | value_bits << 5 | coefficients << 9)};
-    }
-    __device__ int bits() const { return packed & 31; }
-    __device__ int value_bits() const { return packed >> 5 & 15; }
-    __device__ int coefficients() const { return packed >> 9; }
-};
-
-struct Table {
-    // Looked up by a code's first ten bits or, after six ones, its first sixteen: the long codes
-    // start so in all but the oddest tables. Any other has a step of nothing, and is searched for.
-    static constexpr int FIRST_LONG = 0xFC00 >> 6, LONG_OFFSET = 0xFC00 - FIRST_LONG;
-    Step quick[2048];
-    unsigned limits[16];  // one past the last code of each length, as 16 bits
-    int offsets[16];      // from a code of each length to its symbol's index
-    unsigned char symbols[256];
-
-    __device__ Step lookup(unsigned bits) const {
-        // Volatile, as in Window::bits, so that these loads start together and not one by one.
-        const volatile Step& step = quick[max(int(bits >> 22), int(bits >> 16) - LONG_OFFSET)];
-        return {step.packed};
-    }
-
-    __device__ Step search(unsigned first_16, bool ac, int longest = 16) const {
-        int length = 1;
-#pragma unroll
-        for (unsigned limit : limits) length += first_16 >= limit;
-        if (length > longest) return longest == 16 ? Step::of(16, 0, Step::ILLEGAL) : Step{};
-        const int symbol = symbols[offsets[length - 1] + (first_16 >> 16 - length) & 255];
-        const int run = symbol >> 4, size = symbol & 15;
-        const bool legal = ac ? size <= 10 && (size || run % 15 == 0) : symbol <= 11;
-        return Step::of(length + size, size,
-                        !legal          ? Step::ILLEGAL
-                        : ac && !symbol ? Step::END_OF_BLOCK
-                                        : run + 1);
-    }
-};
-
 struct Scan {
-    int start;          // of the entropy-coded bytes; 0 if the header is not one that we take
-    int sources[3][2];  // where each component's DC and AC tables are defined
-    Table tables[3][2];
+    int start;         // of the entropy-coded bytes; 0 if the header is not one that we take
+    int tables[3][2];  // where each component's DC and AC tables are defined
 };
 
 // For one thread.
@@ -118,8 +72,8 @@ __device__ void read_header(const Job& file, Layout& layout, Scan& scan) {
     if (byte(frame + 5) != components || (luma != 0x11 && luma != 0x21 && luma != 0x22)) return;
     for (int c = 0; c < components; ++c) {
         const int in_frame = frame + 6 + 3 * c, in_scan = at + 5 + 2 * c;
-        const int dc = scan.sources[c][0] = huffman[0][byte(in_scan + 1) >> 4 & 3];
-        const int ac = scan.sources[c][1] = huffman[1][byte(in_scan + 1) & 3];
+        const int dc = scan.tables[c][0] = huffman[0][byte(in_scan + 1) >> 4 & 3];
+        const int ac = scan.tables[c][1] = huffman[1][byte(in_scan + 1) & 3];
         const int quantizer = layout.quantizers[c] = quantizers[byte(in_frame + 2) & 3];
         if (!dc || !ac || !quantizer || byte(in_scan) != byte(in_frame)) return;
         if (c && byte(in_frame + 1) != 0x11) return;
@@ -130,36 +84,4 @@ __device__ void read_header(const Job& file, Layout& layout, Scan& scan) {
     layout.blocks = layout.columns * rows * layout.mcu_blocks();
     layout.interval = restart * layout.mcu_blocks();
     scan.start = at + 2 + word(at + 2);
-}
-
-// For a whole block.
-__device__ void build_tables(const Job& file, int components, Scan& scan) {
-    const int tables = 2 * components, thread = threadIdx.x;
-    static_assert(THREADS == 256, "one for each symbol");
-#pragma unroll 1
-    for (int t = 0; t < tables; ++t) {
-        Table& table = scan.tables[t / 2][t % 2];
-        const auto byte = [&](int at) {
-            return file.data[min(scan.sources[t / 2][t % 2] + at, file.length - 1)];
-        };
-        table.symbols[thread] = byte(16 + thread);
-        if (thread != 32 * t) continue;
-        for (int i = 0, code = 0, index = 0; i < 16; ++i, code *= 2) {
-            table.offsets[i] = index - code;
-            index += byte(i), code += byte(i);
-            table.limits[i] = code << 15 - i;
-        }
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int t = 0; t < tables; ++t) {
-        Table& table = scan.tables[t / 2][t % 2];
-        Step steps[8];  // all are found before any is stored, so that the limits stay in registers
-#pragma unroll
-        for (int i = 0, index = thread; i < 8; ++i, index += 256)
-            steps[i] = index < Table::FIRST_LONG ? table.search(index << 6, t % 2, 10)
-                                                 : table.search(index + Table::LONG_OFFSET, t % 2);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) table.quick[256 * i + thread] = steps[i];
-    }
 }

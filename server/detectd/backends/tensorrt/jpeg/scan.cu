@@ -6,6 +6,7 @@
 // into step by themselves, it mostly ends right. Threads read again from their neighbour's ending
 // until no ending changes. A window starts LEAD_IN pieces early, so that it has nearly always
 // fallen into step by the time that the window before it tells where it ended.
+#include "tables.cuh"
 #include "window.cuh"
 
 constexpr int LAST = THREADS - 1;  // its piece is only looked ahead into
@@ -42,7 +43,7 @@ union Link {
 };
 
 template <bool GUESSING>
-__device__ Reading read_piece(const Layout& layout, const Scan& scan, const Window& window,
+__device__ Reading read_piece(const Layout& layout, const Tables& tables, const Window& window,
                               Range bytes, State entry, int blocks, const unsigned char* unzigzag) {
     const int last_block = layout.mcu_blocks() - 1, interval = layout.interval, end = 8 * bytes.end;
     int bit = 8 * bytes.begin + entry.skip, block = entry.block, coefficient = entry.coefficient;
@@ -51,8 +52,6 @@ __device__ Reading read_piece(const Layout& layout, const Scan& scan, const Wind
     const int begun = blocks + (coefficient || restarted || !blocks);
     int due = GUESSING || !interval ? layout.blocks : ((begun - 1) / interval + 1) * interval;
 
-    const Table* const tables = scan.tables[0];
-    int table;
     const auto unfinished = [&] { return GUESSING || blocks < layout.blocks; };
     const auto take = [&](Step step, unsigned bits) {
         const bool first = coefficient == 0;
@@ -65,15 +64,13 @@ __device__ Reading read_piece(const Layout& layout, const Scan& scan, const Wind
             if (first | range > 1)
                 layout.coefficients[index] = 2 * value < range ? value - range + 1 : value;
         }
-        const bool done = coefficient >= 64;
-        if (done) block = block == last_block ? 0 : block + 1, coefficient = 0, ++blocks;
-        table = layout.dc_table(block) + !done;
+        if (coefficient >= 64) block = block == last_block ? 0 : block + 1, coefficient = 0, ++blocks;
     };
 
     while (bit < end && unfinished()) {
         const int marker = window.next_marker(bit / 8, bytes.end + 4);
-        table = layout.dc_table(block) + (coefficient > 0);
-        Step step = tables[table].search(window.bits(bit) >> 16, coefficient > 0);
+        const bool ac = coefficient > 0;
+        Step step = tables.whole[layout.component(block)][ac].search(window.bits(bit) >> 16, ac);
         restarted = bit + step.bits() > marker;
         if (restarted) {  // what is left before the marker can only be padding
             if (!GUESSING)
@@ -89,7 +86,10 @@ __device__ Reading read_piece(const Layout& layout, const Scan& scan, const Wind
         const int clear_until = min(end, marker - 31);
         for (unsigned bits = window.bits(bit); step.bits() && bit < clear_until && unfinished();) {
             const unsigned next = window.bits(bit + 32);
-            take(step = tables[table].lookup(bits), bits);
+            // A guess needs no values, so it joins symbols where neither block nor piece can end.
+            const bool joined = GUESSING && coefficient < 32 && bit <= end - Lookup::SHORT;
+            const Kind kind = coefficient == 0 ? DC : joined ? JOINED_AC : AC;
+            take(step = tables.quick[layout.component(block)][kind](bits), bits);
             bits = __funnelshift_l(next, bits, step.packed);
         }
     }
@@ -121,6 +121,7 @@ read_scan(const Picture* pictures, File* files, volatile unsigned long long* lin
           short* room) {
     __shared__ Layout shared_layout;
     __shared__ Scan scan;
+    __shared__ Tables tables;
     __shared__ State entries[THREADS];
     __shared__ int blocks_before;
     __shared__ unsigned char unzigzag[64];
@@ -142,7 +143,7 @@ read_scan(const Picture* pictures, File* files, volatile unsigned long long* lin
     __syncthreads();
     if (!scan.start) return;
     Layout layout = shared_layout;
-    build_tables(job, layout.components, scan);
+    build_tables(job, scan, layout.components, tables);
     const int start = scan.start / 16 * 16 + blockIdx.y * STRIDE - LEAD_IN * PIECE;
     const Range bytes = fill(window, job.data, {scan.start, job.length}, start);
 
@@ -155,7 +156,7 @@ read_scan(const Picture* pictures, File* files, volatile unsigned long long* lin
             if (stale) entry = entries[thread];
             if (!__syncthreads_or(stale)) return rounds;
             if (stale) {
-                guess = read_piece<true>(layout, scan, window, bytes, entry, 0, unzigzag);
+                guess = read_piece<true>(layout, tables, window, bytes, entry, 0, unzigzag);
                 entries[thread + 1] = guess.state;
             }
             __syncthreads();
@@ -196,7 +197,7 @@ read_scan(const Picture* pictures, File* files, volatile unsigned long long* lin
     clear(layout, {first_started, last_started}, thread, THREADS);
     __syncthreads();
 
-    if (own && !read_piece<false>(layout, scan, window, bytes, entry, before + blocks.begin,
+    if (own && !read_piece<false>(layout, tables, window, bytes, entry, before + blocks.begin,
                                   unzigzag).sound)
         file.flawed = true;
 }

@@ -1,7 +1,6 @@
 // Brings part of a scan into shared memory, without the zeros that are stuffed after 0xFF.
 // Each thread unstuffs one PIECE of the file's bytes.
 #pragma once
-#include "header.cuh"
 
 constexpr int WINDOW = THREADS * PIECE;
 static_assert(PIECE % 16 == 0, "the file is fetched 16 bytes at a time");
