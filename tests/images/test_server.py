@@ -1,6 +1,7 @@
 """Every kind of file, against a real server, by every route."""
 
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 from tests.images import cases, routes
 from tests.images.boxes import assert_agree
 from tests.images.cases import BAD, GOOD
-from tests.server import shared_server
+from tests.server import Server, shared_server
 from tests.support import BACKENDS, encode
 
 every_route = pytest.mark.parametrize("send", routes.ROUTES, ids=lambda send: send.__name__)
@@ -75,3 +76,28 @@ def test_a_jpeg_that_ends_early_shows_nothing_of_other_requests(server):
         reply = routes.body(server, early)
         assert reply.status in (200, 400)
         assert all(row[4] < face[4] - 0.1 for row in reply.rows)
+
+
+@every_route
+def test_large_requests_leave_no_memory_behind(send):
+    """Cycles of references hold them, and are too few objects to start a collection."""
+    padding = b"\xfe" * (8 << 20)
+    files = cases.jpeg(cases.face()) + padding, encode(cases.face(), "PNG")[:9000] + padding
+    with Server(frontends=1) as server:
+        (frontend,) = server.frontends()
+        before, most = frontend.memory_info().rss, 0
+        for _ in range(20):
+            assert [send(server, file).status for file in files] == [200, 400]
+            most = max(most, frontend.memory_info().rss)
+    assert most - before < 20 * len(padding)
+
+
+def test_a_queue_longer_than_the_pinned_memory_gives_each_its_own_boxes(server):
+    """The longest come from beyond a seat's pinned pages, in batches with those from inside."""
+    sizes = [(240 + 8 * index, 180 + 6 * index) for index in range(48)]
+    files = [cases.jpeg(cases.face(size)) for size in sizes]
+    alone = [routes.body(server, file).rows for file in files]
+    padded = [file + bytes((1, 7, 15)[index % 3] << 20) for index, file in enumerate(files)]
+    with ThreadPoolExecutor(len(files)) as pool:
+        for reply, rows in zip(pool.map(partial(routes.body, server), padded), alone, strict=True):
+            assert_agree(reply.rows, rows)

@@ -15,7 +15,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from detectd import Client
-from detectd.errors import Unavailable
+from detectd.errors import TooLarge, Unavailable
+from detectd.protos.codes import code_of
 from tests.protocols.helpers import (
     AUTHORIZED,
     astronaut,
@@ -167,3 +168,32 @@ def test_sigterm_answers_the_frames_that_were_read_and_ends_open_streams():
         frames.put(None)
         silence.put(None)
         assert server.process.wait(60) == 0
+
+
+def delimited(number, content):
+    """A field on the wire. Protobuf encodes its length, as that of a frame's image."""
+    return bytes([number << 3 | 2]) + pb.Frame(image=content).SerializeToString()[1:]
+
+
+def test_millions_of_empty_fields_are_refused_before_they_are_parsed():
+    many, (inputs, raw, shape, contents, files, labels) = 8_000_000, (5, 7, 3, 5, 8, 6)
+    messages = [
+        ("ModelInfer", delimited(inputs, b"") * many),
+        ("ModelInfer", delimited(raw, b"") * many),
+        ("ModelInfer", delimited(inputs, delimited(shape, bytes(2 * many)))),
+        ("ModelInfer", delimited(inputs, delimited(contents, delimited(files, b"") * many))),
+        ("Detect", delimited(labels, b"") * many),
+    ]
+    with Server(frontends=1) as server, connect(server) as channel:
+        before = peak_mb(server)
+        for name, message in messages:
+            (service,) = (m.containing_service.full_name for m in METHODS if m.name == name)
+            code, details = refusal(channel.unary_unary(f"/{service}/{name}"), message)
+            assert (code, "over 10,000 fields" in details) == (code_of(TooLarge("")), True)
+        assert peak_mb(server) - before < 160
+
+        file = encode(photo("astronaut"), format="PNG")  # an element for each of its bytes
+        request = infer_request(b"", (1, len(file)), "UINT8")
+        request.ClearField("raw_input_contents")
+        request.inputs[0].contents.uint_contents.extend(file)
+        assert method(channel, "ModelInfer")(request).outputs

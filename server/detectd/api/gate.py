@@ -65,6 +65,7 @@ class Gate:
             if connection.task is task:
                 connection.task = None
             service.uploads.release(reply)
+            service.garbage.check()
             if protocol:
                 service.record(
                     protocol, reply.status, time.monotonic() - started, reply.id, failure

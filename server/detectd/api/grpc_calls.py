@@ -13,7 +13,8 @@ from google.protobuf.message import DecodeError
 
 from detectd import logs
 from detectd.api.grpc_stream import Stream
-from detectd.errors import BadRequest, DetectdError, Overloaded, Unavailable
+from detectd.errors import BadRequest, DetectdError, Overloaded, TooLarge, Unavailable
+from detectd.protos.bulk import MOST_VALUES, has_too_many_values
 from detectd.protos.codes import MAX_BYTES_KEY, code_of
 from detectd.serving.service import Service, bearer
 
@@ -178,6 +179,9 @@ class Rpcs:
         message_class = message_factory.GetMessageClass(descriptor)
 
         def parse(data: bytes) -> Any:
+            self._service.garbage.check()
+            if has_too_many_values(data, descriptor):
+                raise TooLarge(f"the message has over {MOST_VALUES:,} fields; send images as bytes")
             try:
                 return message_class.FromString(data)
             except DecodeError:

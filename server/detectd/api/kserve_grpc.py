@@ -72,7 +72,7 @@ def rpcs(service: Service) -> Rpcs:
 
 async def _infer(service: Service, request: Any, response: Any, *, wait: bool) -> None:
     model = kserve.find_model(service, request.model_name, request.model_version)
-    # One too many is enough to refuse, and a message can hold millions.
+    # One too many is enough to refuse, and a message can hold thousands.
     wanted = [output.name for output in request.outputs[: len(kserve.OUTPUTS) + 1]]
     kserve.check_names([tensor.name for tensor in request.inputs[:2]], wanted)
     parameters = {

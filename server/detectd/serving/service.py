@@ -25,6 +25,7 @@ from detectd.serving.admission import Line
 from detectd.serving.arena import EXPIRED, LOST
 from detectd.serving.decoders import Decoders
 from detectd.serving.dispatcher import Dispatcher
+from detectd.serving.garbage import Collector
 from detectd.serving.memory import Budget
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Service:
         self.draining = False
         self.uploads = Budget(setup.memory_budget // 4)  # for bodies, while they are read and held
         self.decoders = Decoders(setup.cores, setup.memory_budget * 3 // 4)
+        self.garbage = Collector()
         self._dispatcher, self._ledger = dispatcher, ledger
         self._room = asyncio.Semaphore(self.settings.max_queue)
         self._lines: dict[str, Line] = {}

@@ -1,0 +1,35 @@
+"""Runs Python's collector when memory grows. Left alone it counts objects, however large they are.
+
+Forms, gRPC calls and exceptions all leave cycles behind, and a cycle can hold a whole request.
+"""
+
+import gc
+import time
+
+import psutil
+
+from detectd.config import MB
+
+_GROWTH = 32 * MB
+_CHECK_SECONDS = 0.02
+
+
+class Collector:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._least = self._resident()  # since the last collection
+        self._next_check = 0.0
+
+    def check(self) -> None:
+        """Cheap enough to call for every request."""
+        if (now := time.monotonic()) < self._next_check:
+            return
+        self._next_check = now + _CHECK_SECONDS
+        resident = self._resident()
+        if resident > self._least + _GROWTH:
+            gc.collect()
+            self._least = self._resident()
+        self._least = min(self._least, resident)
+
+    def _resident(self) -> int:
+        return int(self._process.memory_info().rss)
