@@ -129,9 +129,9 @@ class Connection(asyncio.Protocol):
 
 async def client(port: int, plan: list[Case], deadline: float, verdicts: Counter[str]) -> None:
     async def connect() -> Connection:
-        return (await asyncio.get_running_loop().create_connection(Connection, "127.0.0.1", port))[
-            1
-        ]
+        loop = asyncio.get_running_loop()
+        _, connection = await loop.create_connection(Connection, "127.0.0.1", port)
+        return connection
 
     connection = await connect()
     while plan and time.monotonic() < deadline:

@@ -5,11 +5,11 @@
 
 A server is a name, and after a colon any options: those of `detectd serve`, or for a peer
 instances, max_batch, wait_us and threads. A cell is a group (all, peers, others), or what differs
-from mobilenet-ssd,frames,http,256. Of the groups, only detectd runs `others`.
+from mobilenet-ssd,frames,http,256. The peers run few of `others`.
 
 A cell is timed only if a sample of its answers agrees with detectd's on the CPU, and only good
-replies count. With a group, the hardware JPEG decoder is timed alone too. It needs wrk and the
-`test` extra, and for the peers torchvision, mosec and nvidia-pytriton.
+replies count. With a group, each decoder is timed alone too. It needs wrk and the
+`test` extra, and for the peers torchvision, mosec, nvidia-pytriton and nvidia-nvjpeg.
 """
 
 import argparse
@@ -40,17 +40,20 @@ class Entry(NamedTuple):
 
 # A lone client is answered soonest by one process, whose CUDA context never leaves the GPU.
 _SINGLE = (Cell(clients=1),), {"instances": 1, "max_batch": 1}
+_FRAMES, _VGG = Cell(), Cell("ssd300")
 SERVERS = {
     "detectd": Entry(Detectd, cells.GROUPS["all"], {}),
     "detectd-stock": Entry(Detectd, cells.PEER_CELLS, {"fuse": False}),
-    "triton": Entry(Triton, cells.PEER_CELLS, {}),
-    "triton-12": Entry(Triton, (Cell(),), {"instances": 12}),
+    "triton": Entry(Triton, (*cells.PEER_CELLS, cells.KSERVE, cells.ONE_STREAM), {}),
+    "triton-2": Entry(Triton, (_VGG,), {"instances": 2}),
+    "triton-4": Entry(Triton, (_FRAMES,), {"instances": 4}),
     "triton-single": Entry(Triton, *_SINGLE),
     "mosec": Entry(Mosec, cells.PEER_CELLS, {}),
-    "mosec-6": Entry(Mosec, (Cell(),), {"instances": 6}),
+    "mosec-2": Entry(Mosec, (_FRAMES, _VGG), {"instances": 2}),
+    "mosec-6": Entry(Mosec, (_FRAMES,), {"instances": 6}),
     "mosec-single": Entry(Mosec, *_SINGLE),
     "mosec-opencv": Entry(
-        Mosec, cells.PEER_CELLS, {"decoder": "opencv", "instances": 4, "threads": 4}
+        Mosec, (*cells.PEER_CELLS, cells.PNG), {"decoder": "opencv", "instances": 4, "threads": 4}
     ),
 }
 _BOOLEANS = {"true": True, "false": False}
@@ -118,7 +121,7 @@ def main() -> None:
         try:
             run.prepare(build=not options.no_build)
             if options.backend != "cpu" and any(text in cells.GROUPS for text in options.cells):
-                run.time_decoder()
+                run.time_decoders()
             run.measure()
         finally:
             print(f"{gpu}, {cores} cores, {options.seconds:g} s a cell\n\n{report.markdown()}")

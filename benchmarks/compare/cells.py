@@ -32,11 +32,15 @@ PEER_CELLS = (
     Cell(protocol="kserve-grpc", clients=16),
     *(Cell(model) for model in MODELS[1:]),
 )
+PNG = Cell(images="png", clients=64)
+KSERVE = Cell(protocol="kserve")
+ONE_STREAM = Cell(protocol="kserve-grpc", clients=1)
 OTHER_CELLS = (
     *(Cell(clients=clients) for clients in (4, 16, 64, 512)),
     Cell(images="12mp", clients=32),
-    Cell(images="png", clients=64),
-    Cell(protocol="kserve"),
+    PNG,
+    KSERVE,
+    ONE_STREAM,
     Cell(protocol="grpc", clients=1),
     Cell(protocol="grpc", clients=16),
 )

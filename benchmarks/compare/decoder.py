@@ -1,68 +1,125 @@
-"""The hardware JPEG decoder alone, which is the ceiling of a server that has no other.
+"""Each decoder alone, which is the ceiling of a server that uses it.
 
     python -m benchmarks.compare.decoder FOLDER...
 
-Prints a JSON list: images/s on each folder's baseline JPEGs.
+Prints a JSON list of each folder's images/s, by decoder. JPEGs go to the GPU's hardware decoder
+and to detectd's kernels, and other files to detectd's CPU decoding on every core.
 """
 
 import json
+import multiprocessing
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from threading import Barrier
+from typing import Any
 
+import cv2
 import numpy as np
 import pycuda.driver as cuda
 
 from benchmarks.compare import inputs
 from benchmarks.compare.peers.gpu import IMAGE_ROW
 from benchmarks.compare.peers.nvjpeg import NvJpeg
+from detectd import resources
+from detectd.backends.base import JOB
+from detectd.backends.jobs import as_jpeg, as_pixels, decodable_at_once
 from detectd.backends.tensorrt.device import Gpu, new_stream
+from detectd.backends.tensorrt.jpeg.decoder import JpegDecoder
+from detectd.backends.tensorrt.jpeg.shape import MOST_PIXELS
+from detectd.backends.tensorrt.staging import Staging
 from detectd.images.header import read_header
+from detectd.models.info import InputSpec
 from detectd_plugins.launch import round_up
 
-# It takes 7 images at a time, and is quickest with two batches in flight.
-BATCH, IN_FLIGHT = 28, 2
+# The hardware takes 7 images at a time, and is quickest with two batches in flight.
+HARDWARE_BATCH, HARDWARE_IN_FLIGHT = 28, 2
+KERNELS_BATCH, KERNELS_IN_FLIGHT = 64, 3
+SPEC = InputSpec(width=300, height=300, channels="bgr", mean=(0, 0, 0), scale=(1, 1, 1))
 SECONDS = 0.5
 
+Step = Callable[[], int]  # decodes some images, and tells how many
 
-def rate(gpu: Gpu, files: list[bytes], together: Barrier, decoder: NvJpeg) -> float:
-    headers = [read_header(file) for file in files]
-    table = np.array([(0, one.width, one.height, 3 * one.width) for one in headers], IMAGE_ROW)
-    slot = round_up(int((table["pitch"] * table["height"]).max()), 256)
-    with gpu.current():
-        stream, pixels, batches = new_stream(), cuda.mem_alloc(BATCH * slot), []
-        for first in range(0, len(files), BATCH):
-            chosen = np.arange(first, first + BATCH) % len(files)
-            rows = table[chosen]
-            rows["pixels"] = int(pixels) + slot * np.arange(BATCH)
-            batches.append(([files[index] for index in chosen], rows))
-        for batch in batches:  # its buffers grow
-            decoder.decode(*batch, stream)
-            stream.synchronize()
-        together.wait(30)
-        count, start, endless = 0, time.perf_counter(), cycle(batches)
-        while (elapsed := time.perf_counter() - start) < SECONDS:
-            decoder.decode(*next(endless), stream)
-            stream.synchronize()
-            count += BATCH
-        pixels.free()
+
+def rate(steps: Sequence[Step], together: Any) -> float:
+    for step in steps:  # buffers grow
+        step()
+    together.wait(30)
+    count, start, endless = 0, time.perf_counter(), cycle(steps)
+    while (elapsed := time.perf_counter() - start) < SECONDS:
+        count += next(endless)()
     return count / elapsed
 
 
-def main() -> None:
-    gpu, rates = Gpu(0), []
-    with gpu.current():
-        decoders = [NvJpeg() for _ in range(IN_FLIGHT)]
-    with ThreadPoolExecutor(IN_FLIGHT) as pool:
-        for folder in sys.argv[1:]:
-            files = [file for file in inputs.read(Path(folder)) if read_header(file).baseline]
-            rates.append(sum(pool.map(partial(rate, gpu, files, Barrier(IN_FLIGHT)), decoders)))
-    print(json.dumps(rates))
+def batches(files: int, size: int) -> list[np.ndarray]:
+    return [np.arange(first, first + size) % files for first in range(0, files, size)]
+
+
+def hardware(files: list[bytes], together: Any) -> float:
+    headers = [read_header(file) for file in files]
+    table = np.array([(0, one.width, one.height, 3 * one.width) for one in headers], IMAGE_ROW)
+    slot = round_up(int((table["pitch"] * table["height"]).max()), 256)
+
+    def step(chosen: list[bytes], rows: np.ndarray) -> int:
+        rows["pixels"] = int(pixels) + slot * np.arange(len(rows))
+        decoder.decode(chosen, rows, stream)
+        stream.synchronize()
+        return len(rows)
+
+    with Gpu(0).current():
+        decoder, stream, pixels = NvJpeg(), new_stream(), cuda.mem_alloc(HARDWARE_BATCH * slot)
+        each = batches(len(files), HARDWARE_BATCH)
+        return rate([partial(step, [files[i] for i in b], table[b]) for b in each], together)
+
+
+def kernels(files: list[bytes], together: Any) -> float:
+    """From pinned memory, as in the server, and with the resize."""
+
+    def step(batch: np.ndarray) -> int:
+        batch = batch[: decodable_at_once(batch, MOST_PIXELS)]
+        staging.upload(batch, stream)
+        decoder.decode(batch, staging.address, stream)
+        stream.synchronize()
+        return len(batch) - int(decoder.failed[: len(batch)].sum())
+
+    with Gpu(0).current():
+        staging, decoder = Staging(SPEC, KERNELS_BATCH), JpegDecoder(SPEC, KERNELS_BATCH)
+        stream, pinned = new_stream(), [cuda.pagelocked_empty(len(f), np.uint8) for f in files]
+        jobs = np.zeros(len(files), JOB)
+        for index, (file, copy) in enumerate(zip(files, pinned, strict=True)):
+            copy[:] = np.frombuffer(file, np.uint8)
+            payload: Any = as_jpeg(file, read_header(file), MOST_PIXELS)
+            jobs[index] = payload.job(copy.ctypes.data, 0)
+        return rate([partial(step, jobs[b]) for b in batches(len(files), KERNELS_BATCH)], together)
+
+
+def cpu(files: list[bytes], together: Any) -> float:
+    def step(file: bytes) -> int:
+        as_pixels(file, read_header(file), SPEC)
+        return 1
+
+    cv2.setNumThreads(1)
+    return rate([partial(step, file) for file in files], together)
+
+
+def side_by_side(decoder: Callable[..., float], files: list[bytes], count: int) -> float:
+    executor = ProcessPoolExecutor if decoder is cpu else ThreadPoolExecutor
+    with multiprocessing.Manager() as manager, executor(count) as pool:
+        return sum(pool.map(decoder, [files] * count, [manager.Barrier(count)] * count))
+
+
+def rates(folder: str) -> dict[str, float]:
+    files = inputs.read(Path(folder))
+    if jpegs := [file for file in files if read_header(file).baseline]:
+        return {
+            "hardware": side_by_side(hardware, jpegs, HARDWARE_IN_FLIGHT),
+            "kernels": side_by_side(kernels, jpegs, KERNELS_IN_FLIGHT),
+        }
+    return {"cpu": side_by_side(cpu, files, resources.cores())}
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps([rates(folder) for folder in sys.argv[1:]]))

@@ -52,7 +52,9 @@ START = {
 }
 DECODER = {
     "images": "{images}",
-    "the hardware decoder alone, images/s": "{decoded_per_second:,.0f}",
+    "images/s alone: the hardware decoder": "{decoded_per_second[hardware]:,.0f}",
+    "detectd's kernels": "{decoded_per_second[kernels]:,.0f}",
+    "all cores": "{decoded_per_second[cpu]:,.0f}",
 }
 FAILURES = {"server": "{server}", "failed at": "{at}", "cause": "{failure}"}
 _CELL = ("model", "images", "protocol", "clients")

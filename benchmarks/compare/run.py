@@ -60,14 +60,14 @@ class Run:
                     built.result()
         self._say("prepared")
 
-    def time_decoder(self) -> None:
+    def time_decoders(self) -> None:
         """In a process of its own, so that this one holds no CUDA context."""
-        kinds = sorted(self._folders.keys() - {"png"})
+        kinds = sorted(self._folders)
         folders = (str(self._folders[kind]) for kind in kinds)
         try:
-            rates = json.loads(_python(("-m", "benchmarks.compare.decoder", *folders), 30))
+            rates = json.loads(_python(("-m", "benchmarks.compare.decoder", *folders), 60))
         except (RuntimeError, ValueError, subprocess.TimeoutExpired) as error:
-            self._report.add({"at": "the decoder alone", "failure": str(error)[-200:]})
+            self._report.add({"at": "the decoders alone", "failure": str(error)[-200:]})
             return
         for kind, rate in zip(kinds, rates, strict=True):
             self._report.add({"images": kind, "decoded_per_second": rate})
