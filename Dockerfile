@@ -58,10 +58,10 @@ COPY --from=dependencies /opt/detectd /opt/detectd
 COPY --from=source /install /
 
 # With the backend named, a container that was given no GPU says so and does not take the CPU.
-# nvJPEG's hardware decoder needs `video`. GKE mounts the driver under /usr/local/nvidia.
+# GKE mounts the driver under /usr/local/nvidia.
 FROM runtime AS gpu-runtime
 ENV DETECTD_BACKEND=tensorrt \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM gpu-runtime AS tensorrt

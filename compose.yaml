@@ -23,7 +23,7 @@ services:
           devices:
             - driver: nvidia
               count: all
-              capabilities: [gpu, compute, utility, video]
+              capabilities: [gpu, compute, utility]
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]

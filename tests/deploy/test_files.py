@@ -41,7 +41,7 @@ def test_compose_publishes_on_loopback_and_names_what_exists(variant):
 
 def test_only_the_gpu_variant_asks_for_a_gpu_and_its_decoder():
     (device,) = compose("gpu")["detectd"]["deploy"]["resources"]["reservations"]["devices"]
-    assert {"gpu", "compute", "video"} <= set(device["capabilities"])
+    assert {"gpu", "compute"} <= set(device["capabilities"])
     assert "deploy" not in compose("cpu")["detectd"]
 
 
