@@ -154,3 +154,11 @@ def test_what_front_ends_import_loads_no_runtime():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "detectd.images.decode" in modules
     assert not {"onnx", "onnxruntime", "httpx", "grpc"} & set(modules)
+
+
+def test_more_bytes_of_jpegs_than_a_batch_may_have_are_all_answered(detector):
+    face = encode(cases.face((200, 150)))
+    images = [face + bytes(size << 20) for size in (15, 0, 15, 15, 17, 40)]
+    (expected,) = detector.answers([face])
+    for answer in detector.answers(images):
+        np.testing.assert_allclose(answer.rows, expected.rows, atol=1)

@@ -57,3 +57,15 @@ def test_a_write_that_runs_out_of_room_leaves_nothing_behind(folder):
     output, warning = process.communicate()
     assert output.strip() == "made 6000" and "free space" in warning
     assert [path for path in (folder / "engines").iterdir() if path.suffix != ".lock"] == []
+
+
+def test_a_kernel_is_compiled_again_when_a_header_of_its_header_changes(folder, tmp_path):
+    cuda = pytest.importorskip("detectd_plugins.cuda", reason="needs NVRTC, from the cuda extra")
+    source = tmp_path / "kernel.cu"
+    source.write_text('#include "outer.cuh"\n__global__ void write(int* x) { *x = VALUE; }')
+    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"')
+    cubins = set()
+    for value in (1, 2):
+        (tmp_path / "inner.cuh").write_text(f"#define VALUE {value}")
+        cubins.add(cuda.compile_cubin(source, 90))
+    assert len(cubins) == 2

@@ -3,6 +3,8 @@
 Batches are NumPy tables, not lists of objects, so that no Python runs once per image.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -42,6 +44,14 @@ class LayerTime(NamedTuple):
     layers: tuple[str, ...]  # the model's own names: several where the runtime fused them
     plugin: bool
     seconds: float  # for the whole batch
+
+
+def summed(times: Iterable[LayerTime]) -> list[LayerTime]:
+    """One row for all those of the same layers."""
+    totals: dict[tuple[tuple[str, ...], bool], float] = defaultdict(float)
+    for layers, plugin, seconds in times:
+        totals[layers, plugin] += seconds
+    return [LayerTime(*key, seconds) for key, seconds in totals.items()]
 
 
 @dataclass

@@ -1,10 +1,8 @@
 """Times a backend's layers on a picture of noise."""
 
-from collections import defaultdict
-
 import numpy as np
 
-from detectd.backends.base import JOB, Backend, LayerTime
+from detectd.backends.base import JOB, Backend, LayerTime, summed
 from detectd.backends.jobs import from_array
 from detectd.detection import Query
 
@@ -22,8 +20,5 @@ def mean_layer_times(backend: Backend, batch: int, runs: int) -> list[LayerTime]
 
     for call in calls * _WARM_UP_RUNS:
         lane.run(call, profile=True)
-    totals: dict[tuple[tuple[str, ...], bool], float] = defaultdict(float)
-    for call in calls * runs:
-        for layers, plugin, seconds in lane.run(call, profile=True).layers:
-            totals[layers, plugin] += seconds
-    return [LayerTime(*key, seconds / runs) for key, seconds in totals.items()]
+    totals = summed(row for call in calls * runs for row in lane.run(call, profile=True).layers)
+    return [row._replace(seconds=row.seconds / runs) for row in totals]

@@ -23,7 +23,7 @@ class Header(NamedTuple):
     width: int  # as stored, before `orientation` is applied
     height: int
     orientation: int  # EXIF, 1 to 8
-    baseline: bool  # a whole JPEG of the plain kind that every nvJPEG decoder takes
+    baseline: bool  # a whole JPEG of the plain kind that the GPU's decoder takes
 
     @property
     def upright(self) -> tuple[int, int]:

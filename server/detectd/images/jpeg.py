@@ -46,7 +46,7 @@ def _read_markers(data: bytes) -> tuple[int, int, int, bool]:
         marker = data[at + 1]
         if data[at] != 0xFF or marker in _BARE:  # decoders skip what lies between segments
             at = data.find(b"\xff", at + 1) % (len(data) + 1)  # -1 wraps round to the end
-            stray = True  # but not all alike, and nvJPEG must find the size that we found
+            stray = True  # but not all alike, and the GPU must find the size that we found
             continue
         start = at + 4
         at += 2 + data[at + 2] * 256 + data[at + 3]

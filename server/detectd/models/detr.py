@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 from detectd.errors import ModelError
 from detectd.models.graph import Array, GraphBuilder
+from detectd.models.heads import TO_CORNERS
 from detectd.models.hub import download
 from detectd.models.info import InputSpec, ModelInfo
 from detectd.models.model import EXTENT, IMAGE, Model
@@ -35,7 +36,6 @@ _STRIDE = 32  # of the backbone
 _HEADS = 8
 _EPSILON = 1e-5
 _HIDDEN = -1e4  # added to the attention scores of padding; within FP16's range
-_CENTRE_SIZE_TO_CORNERS = [[1, 0, -0.5, 0], [0, 1, 0, -0.5], [1, 0, 0.5, 0], [0, 1, 0, 0.5]]
 
 
 def load_detr(canvas: int = CANVAS) -> Model:
@@ -192,7 +192,7 @@ class _Detr(GraphBuilder):
         for layer in hidden:
             x = self.node("Relu", f"{layer}#relu", self.dense(layer, x))
         boxes = self.node("Sigmoid", "bbox_predictor", self.dense(last, x))
-        corners = self.linear("bbox_predictor#corners", boxes, np.array(_CENTRE_SIZE_TO_CORNERS))
+        corners = self.linear("bbox_predictor#corners", boxes, TO_CORNERS["cxcywh"].T)
         return corners, logits
 
     def attend(self, name: str, x: str, query: str, key: str, value: str, bias: str = "") -> str:

@@ -26,6 +26,10 @@ Array = NDArray[Any]
 Pair = int | Sequence[int]  # one for both axes, or height and width
 
 
+def layer_of(node: str) -> str:
+    return node.partition("#")[0]
+
+
 class GraphBuilder:
     """Methods take tensor names, and return the name of the tensor that they make."""
 

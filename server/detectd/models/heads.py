@@ -20,7 +20,7 @@ from detectd_plugins import create
 NAME = "detection_out"
 
 _CAFFE_ROW = 7  # image, class, score, x1, y1, x2, y2
-_TO_CORNERS = {
+TO_CORNERS = {
     "xyxy": np.eye(4),
     "yxyx": np.eye(4)[[1, 0, 3, 2]],
     "cxcywh": np.array([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]]),
@@ -142,7 +142,7 @@ class Head:
     def _corners(self, boxes: Output) -> str:
         """x1, y1, x2, y2 in fractions of the input."""
         pixels = (self.spec.width, self.spec.height) * 2 if self.options.units == "pixels" else 1
-        matrix = _TO_CORNERS[self.options.box_format] / pixels
+        matrix = TO_CORNERS[self.options.box_format] / pixels
         if boxes.sample is not None:
             corners = boxes.sample @ matrix
             if (corners[:, 2:] < corners[:, :2]).mean() > 0.1:

@@ -1,6 +1,7 @@
 """A front end's two kinds of room. Both make a request wait its turn, rather than fail."""
 
 import asyncio
+import math
 
 from detectd.serving.arena import PAGE, PINNED_PAGES, SEAT_PAGES
 
@@ -57,7 +58,7 @@ class Heap:
 
     async def allocate(self, size: int) -> int:
         """The first page of a run that holds this many bytes."""
-        pages = -(-size // PAGE)
+        pages = math.ceil(size / PAGE)
         if self._turn.locked() or (start := self._used.find(bytes(pages))) < 0:
             async with self._turn:
                 while (start := self._used.find(bytes(pages))) < 0:

@@ -1,5 +1,7 @@
 """When a batch starts, and how large it is. The numbers to tune are all here."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,7 +26,7 @@ def batch_size(backend: Backend, waiting: int, running: int, held: float) -> int
     `running` other lanes are busy, and this one has let the images wait for `held` seconds.
     """
     if backend.name == "cpu":  # each lane has cores of its own: leave the free ones their share
-        return min(-(-waiting // (len(backend.lanes) - running)), backend.max_batch)
+        return min(math.ceil(waiting / (len(backend.lanes) - running)), backend.max_batch)
     waiting = min(waiting, backend.max_batch)
     if not running:
         return waiting

@@ -1,5 +1,6 @@
 """How many front ends to run, and what each may use."""
 
+import math
 from typing import NamedTuple
 
 from detectd import resources
@@ -22,7 +23,7 @@ def size(settings: Settings, gpus: int) -> Sizing:
     if gpus:
         useful = min(int(cores * _CORE_SHARE), gpus * _MAX_FRONT_ENDS_PER_GPU)
     else:
-        useful = -(-cores // _CORES_PER_CPU_FRONT_END)
+        useful = math.ceil(cores / _CORES_PER_CPU_FRONT_END)
     frontends = settings.frontends or max(1, min(useful, memory // _MEMORY_PER_FRONT_END))
     budget = (settings.memory_budget_mb or 0) * MB or min(memory // 4, frontends * 1024 * MB)
     return Sizing(frontends, cores / frontends, budget // frontends)

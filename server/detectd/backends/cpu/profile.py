@@ -20,6 +20,7 @@ import orjson
 
 from detectd.backends.base import LayerTime
 from detectd.backends.cpu.graph import CpuGraph, Reference, Session, Tensors
+from detectd.models.graph import layer_of
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Profiler:
                 step.run(tensors)
                 if isinstance(step, Reference):
                     seconds = time.perf_counter() - start
-                    times.append(LayerTime((_layer(step.name),), True, seconds))
+                    times.append(LayerTime((layer_of(step.name),), True, seconds))
             self._next = self._maker.submit(self._make_twins)
         return times
 
@@ -116,7 +117,7 @@ def attribute(kernels: dict[str, float], nodes: Sequence[onnx.NodeProto]) -> lis
     hosts = _hosts(nodes, list(seconds))
     for node in nodes:
         if node.name in hosts:
-            layers[hosts[node.name]].append(_layer(node.name))
+            layers[hosts[node.name]].append(layer_of(node.name))
     times: dict[tuple[str, ...], float] = defaultdict(float)
     for host, duration in seconds.items():
         times[tuple(dict.fromkeys(layers[host]))] += duration
@@ -146,7 +147,3 @@ def _prefixes(kernel: str) -> Iterator[str]:
     yield kernel
     for separator in reversed([*re.finditer("[_/]", kernel)]):
         yield kernel[: separator.start()]
-
-
-def _layer(node: str) -> str:
-    return node.partition("#")[0]

@@ -40,10 +40,8 @@ class Engine:
             strategies = trt.DynamicShapesKernelSpecializationStrategy
             strategy = strategies.EAGER if specialise else strategies.NONE
             self._config.dynamic_shapes_kernel_specialization_strategy = strategy
-            digest = hashlib.sha256(plan + f"{RELEASE} {gpu} {specialise}".encode()).hexdigest()[
-                :32
-            ]
-            self._cache_name = f"engines/{digest}.kernels"
+            digest = hashlib.sha256(plan + f"{RELEASE} {gpu} {specialise}".encode())
+            self._cache_name = f"engines/{digest.hexdigest()[:32]}.kernels"
             self._cached = disk.read(self._cache_name) or b""
             self._kernels = self._config.create_runtime_cache()
             if self._cached and not self._kernels.deserialize(self._cached):

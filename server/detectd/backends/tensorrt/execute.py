@@ -1,7 +1,6 @@
 """Runs a program's steps: as one CUDA graph for each batch size, or with timers between them."""
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +13,7 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from detectd import resources
-from detectd.backends.base import LayerTime
+from detectd.backends.base import LayerTime, summed
 from detectd.backends.segments import PluginStep
 from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.engine import Engine
@@ -101,10 +100,7 @@ class Executor:
                 self._launch(batch, range(indices[0], indices[-1] + 1), timed=True)
 
     def times(self, batch: int) -> list[LayerTime]:
-        totals: dict[tuple[tuple[str, ...], bool], float] = defaultdict(float)
-        for layers, plugin, seconds in self._kernel_times(batch):
-            totals[layers, plugin] += seconds
-        return [LayerTime(*key, seconds) for key, seconds in totals.items()]
+        return summed(self._kernel_times(batch))
 
     def read(self, name: str, batch: int) -> NDArray[Any]:
         """A copy of a tensor that the last step reads or writes."""

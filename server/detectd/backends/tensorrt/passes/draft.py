@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from detectd.models.graph import ancestors
+from detectd.models.graph import ancestors, layer_of
 from detectd.models.shapes import declare, tensor_types
 from detectd_plugins import Plugin
 from detectd_plugins.nodes import OPSET, to_node
@@ -34,7 +34,7 @@ class Draft:
         for node in self.nodes:
             if not node.name or node.name in self.layers:
                 node.name = node.output[0]
-            self.layers[node.name] = (node.name.partition("#")[0],)
+            self.layers[node.name] = (layer_of(node.name),)
         self.tidy()
 
     def maker(self, tensor: str) -> NodeProto | None:
