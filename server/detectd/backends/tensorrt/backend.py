@@ -23,8 +23,8 @@ from detectd_plugins.cuda import check
 
 log = logging.getLogger(__name__)
 
-# One lane in the network, one next in line, and two decoding.
-LANES = 4
+# One lane in the network, one next in line, and one decoding.
+LANES = 3
 
 
 def open_tensorrt(spec: str, options: BackendOptions) -> "TensorRTBackend":
