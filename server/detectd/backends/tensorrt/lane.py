@@ -11,7 +11,7 @@ import numpy as np
 import pycuda.driver as cuda
 from numpy.typing import NDArray
 
-from detectd.backends.base import UNDECODED, Outcome
+from detectd.backends.base import UNDECODED, Decoder, Outcome
 from detectd.backends.tensorrt import preprocess
 from detectd.backends.tensorrt.device import Gpu, new_stream
 from detectd.backends.tensorrt.execute import Executor
@@ -54,7 +54,7 @@ class TensorRTLane:
         self._marks = cuda.Event(), cuda.Event()  # around preprocessing
 
     def run(self, jobs: NDArray[np.void], profile: bool = False) -> Outcome:
-        network, count, jpeg = self._network, len(jobs), jobs["jpeg"]
+        network, count = self._network, len(jobs)
         with network.gpu.current(), network.profiling if profile else nullcontext():
             self._begun.record(self._stream)
             pictures = self._staging.upload(jobs, self._stream)
@@ -67,7 +67,8 @@ class TensorRTLane:
                 self._executor.stream.wait_for_event(self._decoded)
                 self._infer(count, batch, profile)
                 finish_line.record(self._executor.stream)
-            decoders = jpeg.astype(np.uint8)  # Decoder.CUDA where it is true
+            # While the GPU works.
+            decoders = np.where(jobs["jpeg"], Decoder.CUDA, Decoder.CPU).astype(np.uint8)
             outcome = Outcome(self._rows[:count], self._counts[:count], decoders, ran=network.ran)
             finish_line.synchronize()
 

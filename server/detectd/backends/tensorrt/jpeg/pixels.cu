@@ -97,7 +97,8 @@ transform(const Picture* pictures, const File* files) {
          first += gridDim.x * THREADS / 8) {
         const int block = first + thread / 8;
         short* stored = layout.coefficients + 64 * min(block, layout.blocks - 1);
-        const float* quantizer = quantizers[layout.component(block % layout.mcu_blocks())] + 8 * line;
+        const int component = layout.component(block % layout.mcu_blocks());
+        const float* quantizer = quantizers[component] + 8 * line;
         struct alignas(16) Column { short values[8]; };
         const Column column = reinterpret_cast<const Column*>(stored)[line];
         float in[8], out[8];
@@ -119,7 +120,7 @@ transform(const Picture* pictures, const File* files) {
     }
 }
 
-// The bytes from the first sample to those of a row, or of a column. Adding the two gives a pixel's.
+// Where the samples of a row lie, or of a column, in bytes. A pixel's are at the sum of the two.
 // Halved chroma is three parts the nearest sample, and one the next.
 struct Line {
     int luma, near, far;

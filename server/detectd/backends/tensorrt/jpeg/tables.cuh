@@ -100,10 +100,13 @@ __device__ void build_tables(const Job& file, const Scan& scan, int components, 
                            ? table.search(index << 16 - Lookup::SHORT, t % 2, Lookup::SHORT)
                            : table.search(index + Lookup::LONG_OFFSET, t % 2);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) tables.quick[t / 2][t % 2].steps[THREADS * i + thread] = steps[i];
+        for (int i = 0; i < 8; ++i)
+            tables.quick[t / 2][t % 2].steps[THREADS * i + thread] = steps[i];
     }
     __syncthreads();
 #pragma unroll 1
-    for (int i = thread; i < 2048 * components; i += THREADS)
-        tables.quick[i / 2048][JOINED_AC].steps[i % 2048] = tables.quick[i / 2048][AC].join(i % 2048);
+    for (int i = thread; i < 2048 * components; i += THREADS) {
+        Lookup* kinds = tables.quick[i / 2048];
+        kinds[JOINED_AC].steps[i % 2048] = kinds[AC].join(i % 2048);
+    }
 }

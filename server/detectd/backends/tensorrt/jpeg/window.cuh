@@ -54,7 +54,8 @@ __device__ unsigned unstuff(Window& window, unsigned at, const unsigned char* da
     bool escaped = piece > scan.begin && piece <= scan.end && data[piece - 1] == 0xFF;
     const int last = min(piece + PIECE, scan.end + 1);
     const auto fetch = [&](int from) {
-        return from >= 0 && from < scan.end ? *reinterpret_cast<const uint4*>(data + from) : uint4{};
+        const bool inside = from >= 0 && from < scan.end;
+        return inside ? *reinterpret_cast<const uint4*>(data + from) : uint4{};
     };
     uint4 ahead = fetch(piece);
 #pragma unroll 1
