@@ -52,7 +52,7 @@ def test_the_peers_run_their_eight_cells_and_detectd_runs_all(tmp_path):
     servers = ["detectd", "detectd-stock:lanes=2"]
     planned = plan(Namespace(servers=servers, cells=["all"], backend="cpu"), tmp_path)
     counts = [sum(len(own) for one, own in planned.items() if one.name == s) for s in servers]
-    assert counts == [17, 8]
+    assert counts == [18, 8]
     assert list(planned)[1].options == {"backend": "cpu", "fuse": False, "lanes": "2"}
 
 

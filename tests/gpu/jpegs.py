@@ -46,7 +46,7 @@ def damaged():
         files[f"{name}, early end marker"] = file[:middle] + END + file[middle:]
         files[f"{name}, stray restart"] = file[:middle] + b"\xff\xd3" + file[middle:]
         files[f"{name}, hole"] = file[: start + (end - start) // 10] + file[middle:]
-        if b"\xff\xd1" in file[start:end]:
+        if name.startswith("restart"):
             at = file.index(b"\xff\xd1", start)
             files[f"{name}, restart missing"] = file[:at] + file[at + 2 :]
             files[f"{name}, restart twice"] = file[: at + 2] + file[at:]

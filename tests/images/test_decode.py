@@ -114,3 +114,14 @@ def test_an_array_of_another_shape_is_refused(shape):
 def test_an_array_of_floats_is_refused():
     with pytest.raises(BadImage, match="float64"):
         array_to_rgb(face() / 255)
+
+
+def test_a_png_of_many_chunks_needs_all_of_its_pixels_and_nothing_behind_them():
+    pixels = np.random.default_rng(0).integers(0, 256, (200, 300, 3), np.uint8)
+    file = cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
+    assert file.count(b"IDAT") > 10
+    for whole in (file, file[: file.rindex(b"IEND")]):
+        np.testing.assert_array_equal(decode(whole, read_header(whole)), pixels)
+    cut = file[: file.rindex(b"IDAT")]
+    with pytest.raises(BadImage, match="cut short"):
+        decode(cut, read_header(cut))

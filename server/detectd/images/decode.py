@@ -1,13 +1,17 @@
 """Files and arrays to upright RGB pixels, at their own size or at the network's."""
 
 import io
+import struct
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
 
 from detectd.errors import BadImage
 from detectd.images import jpeg
@@ -96,7 +100,23 @@ def _decode_baseline(data: bytes, header: Header) -> NDArray[np.uint8]:
     return pixels
 
 
+class _Png(PngImageFile):
+    """Decodes in one call, where Pillow would queue for the GIL after each chunk of 8 KB."""
+
+    def load_read(self, read_bytes: int) -> bytes:
+        joined = io.BytesIO()
+        with suppress(struct.error, SyntaxError):  # the decoder will tell if it is too little
+            joined.writelines(iter(partial(super().load_read, 0), b""))
+        return joined.getvalue()
+
+    def load_end(self) -> None:
+        """Nothing behind the pixels is needed."""
+
+
 def _decode_any(data: bytes, header: Header) -> Pixels:
+    if header.format == "PNG":
+        with pillow_errors():
+            return to_rgb(_Png(io.BytesIO(data)))
     with open_image(io.BytesIO(data)) as image:
         if header.format == "JPEG":
             jpeg.check_scans(data)
