@@ -32,13 +32,7 @@ def rpcs(service: Service) -> Rpcs:
     async def detect(frame: Any, wait: bool = False) -> Any:
         image = _pixels(frame.pixels) if frame.HasField("pixels") else frame.image
         answer = await service.detect(image, _query(frame), wait=wait)
-        model = answer.model
-        result = pb.Result(id=frame.id, model=model.name, width=answer.width, height=answer.height)
-        add = result.detections.add
-        for row in answer.rows.tolist():
-            class_id = int(row[5])
-            add(label=model.labels[class_id], class_id=class_id, score=row[4], box=row[:4])
-        return result
+        return pb.Result(id=frame.id, **answer.to_json())
 
     @rpc.stream("DetectStream")
     def detect_stream(request_id: str) -> Handler:
