@@ -41,12 +41,15 @@ class Entry(NamedTuple):
 # A lone client is answered soonest by one process, whose CUDA context never leaves the GPU.
 _SINGLE = (Cell(clients=1),), {"instances": 1, "max_batch": 1}
 _FRAMES, _VGG = Cell(), Cell("ssd300")
+_TRITON = (*cells.PEER_CELLS, cells.KSERVE, cells.ONE_STREAM)
 SERVERS = {
     "detectd": Entry(Detectd, cells.GROUPS["all"], {}),
     "detectd-stock": Entry(Detectd, cells.PEER_CELLS, {"fuse": False}),
-    "triton": Entry(Triton, (*cells.PEER_CELLS, cells.KSERVE, cells.ONE_STREAM), {}),
+    "triton": Entry(Triton, _TRITON, {}),
     "triton-2": Entry(Triton, (_VGG,), {"instances": 2}),
-    "triton-4": Entry(Triton, (_FRAMES,), {"instances": 4}),
+    "triton-8": Entry(
+        Triton, tuple(c for c in _TRITON if c.model == _FRAMES.model), {"instances": 8}
+    ),
     "triton-single": Entry(Triton, *_SINGLE),
     "mosec": Entry(Mosec, cells.PEER_CELLS, {}),
     "mosec-2": Entry(Mosec, (_FRAMES, _VGG), {"instances": 2}),

@@ -103,7 +103,7 @@ class Triton(Peer):
     protocols = ("http", "kserve", "kserve-grpc")
     needs = (*Peer.needs, "pytriton")
     health = "/v2/models/detect/ready"
-    instances = 8
+    instances = 4
 
     def command(self, folder: Path) -> list[str]:
         model = folder / "models/detect"
