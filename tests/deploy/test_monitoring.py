@@ -34,9 +34,8 @@ BY_BATCH_SIZE = "By batch size: up to {{batch_size}}"
 
 
 def sources(query):
-    if (
-        query == BY_BATCH_SIZE
-    ):  # no batch size was sampled both before and between the GPU's scrapes
+    # No batch size was sampled both before and between the GPU's scrapes.
+    if query == BY_BATCH_SIZE:
         return ["cpu"]
     return ["gpu"] if "detectd_gpu_" in QUERIES[query] else ["cpu", "gpu"]
 
@@ -129,6 +128,8 @@ def watched(server, tmp_path_factory):
 
         with steady_load(server, clients=2):
             wait_until(two_samples_have_one_batch_size, 300)
+        # Each target is scraped at its own moment of the second.
+        wait_until(lambda: prometheus.rows(QUERIES["Rate: {{protocol}}"], instances["gpu"]))
         yield prometheus, instances
 
 
