@@ -39,7 +39,7 @@ def count_gpus(required: bool) -> int:
 
 
 class Gpu:
-    """A device's primary context, which TensorRT and nvJPEG use too."""
+    """A device's primary context, which TensorRT uses too."""
 
     def __init__(self, index: int) -> None:
         import pycuda.driver as cuda
