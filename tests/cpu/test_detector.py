@@ -162,3 +162,4 @@ def test_more_bytes_of_jpegs_than_a_batch_may_have_are_all_answered(detector):
     (expected,) = detector.answers([face])
     for answer in detector.answers(images):
         np.testing.assert_allclose(answer.rows, expected.rows, atol=1)
+        assert_agree(answer.rows.tolist(), expected.rows.tolist())

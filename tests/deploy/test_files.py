@@ -39,7 +39,7 @@ def test_compose_publishes_on_loopback_and_names_what_exists(variant):
     assert f" AS {services['detectd']['build']['target']}\n" in (ROOT / "Dockerfile").read_text()
 
 
-def test_only_the_gpu_variant_asks_for_a_gpu_and_its_decoder():
+def test_only_the_gpu_variant_asks_for_a_gpu():
     (device,) = compose("gpu")["detectd"]["deploy"]["resources"]["reservations"]["devices"]
     assert {"gpu", "compute"} <= set(device["capabilities"])
     assert "deploy" not in compose("cpu")["detectd"]

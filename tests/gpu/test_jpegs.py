@@ -69,7 +69,7 @@ def assert_like_the_cpus(pixels, file, spec, name):
     assert pixels is not None, name
     error = np.abs(pixels.astype(np.int16) - decode_on_cpu(file, read_header(file), spec))
     assert error.mean() < 0.5, name
-    assert error.max() <= 5, name
+    assert error.max() <= 4, name
 
 
 @pytest.mark.gpu
