@@ -28,7 +28,7 @@ REPLAYS, SAMPLES = 5, 7
 
 def milliseconds(backend, batch):
     pictures = [from_array(photo(name), backend.info.input) for name in ("astronaut", "coffee")]
-    jobs = np.array([p.job(p.data.ctypes.data, 0.5) for p in pictures], JOB)
+    jobs = np.array([p.job(p.address, 0.5) for p in pictures], JOB)
     backend.lanes[0].run(np.resize(jobs, batch))  # leaves its input in place for the replays
     executor, samples = backend.executor, []
     with backend.gpu.current():
@@ -46,7 +46,7 @@ def milliseconds(backend, batch):
 def sampling_cost(backend):
     """The milliseconds that timing its layers adds to a full batch."""
     picture = from_array(photo("coffee"), backend.info.input)
-    jobs = np.array([picture.job(picture.data.ctypes.data, 0.5)] * backend.max_batch, JOB)
+    jobs = np.array([picture.job(picture.address, 0.5)] * backend.max_batch, JOB)
     plain, timed = (
         statistics.median(repeat(partial(backend.lanes[0].run, jobs, profile), number=1, repeat=9))
         for profile in (False, True)

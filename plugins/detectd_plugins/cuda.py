@@ -47,8 +47,7 @@ def compile_cubin(source: Path, arch: int, **defines: object) -> bytes:
     # Hopper's warpgroup instructions exist only in the "a" variant of its target.
     options = [f"--gpu-architecture=sm_{arch}{'a' * (arch == 90)}", "--std=c++17"]
     options += [f"-D{k}={int(v) if isinstance(v, bool) else v}" for k, v in defines.items()]
-    text = source.read_text()
-    headers = list(_included(source))
+    text, *headers = _with_includes(source)
     key = hashlib.sha256(repr((text, headers, options, check(nvrtc.nvrtcVersion()))).encode())
 
     def build() -> bytes:
@@ -69,10 +68,11 @@ def compile_cubin(source: Path, arch: int, **defines: object) -> bytes:
     return cached(f"kernels/{source.stem}-{key.hexdigest()[:32]}.cubin", build)
 
 
-def _included(source: Path) -> Iterator[str]:
-    for name in re.findall(r'#include "(.+)"', source.read_text()):
-        yield (source.parent / name).read_text()
-        yield from _included(source.parent / name)
+def _with_includes(source: Path) -> Iterator[str]:
+    text = source.read_text()
+    yield text
+    for name in re.findall(r'#include "(.+)"', text):
+        yield from _with_includes(source.parent / name)
 
 
 @cache
@@ -125,10 +125,9 @@ def enqueue(function: str, *arguments: Any, brief: bool = True) -> None:
 
 @cache
 def _driver_function(name: str, arguments: int, brief: bool) -> Any:
-    prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
-    return prototype(ctypes.c_int, *[ctypes.c_void_p] * arguments)(
-        (name, ctypes.CDLL("libcuda.so.1"))
-    )
+    kind = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
+    prototype = kind(ctypes.c_int, *[ctypes.c_void_p] * arguments)
+    return prototype((name, ctypes.CDLL("libcuda.so.1")))
 
 
 @lru_cache(4096)

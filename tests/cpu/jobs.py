@@ -20,7 +20,7 @@ def run(backend, images, threshold=0.5, profile=False):
     """The outcome of one batch of files or arrays. A threshold may be given for each."""
     payloads = [payload_of(backend, image) for image in images]
     jobs = [
-        payload.job(np.frombuffer(payload.data, np.uint8).ctypes.data, least)
+        payload.job(payload.address, least)
         for payload, least in zip(payloads, np.broadcast_to(threshold, len(images)), strict=True)
     ]
     return backend.lanes[0].run(np.array(jobs, JOB), profile)

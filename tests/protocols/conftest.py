@@ -1,18 +1,8 @@
 import pytest
 
 from tests.protocols.helpers import KEY, MARKUP, connect, relabelled
-from tests.server import Server, shared_server
-from tests.support import BACKENDS, res10
-
-
-@pytest.fixture
-def server():
-    return shared_server()
-
-
-@pytest.fixture(params=BACKENDS)
-def either_server(request):
-    return shared_server(request.param)
+from tests.server import Server
+from tests.support import res10
 
 
 @pytest.fixture

@@ -28,16 +28,16 @@ def pixels(array, format):
     return pb.Pixels(width=width, height=height, format=format, data=array.tobytes())
 
 
-def test_detect_gives_the_answer_of_http(either_server):
-    with connect(either_server) as channel:
+def test_detect_gives_the_answer_of_http(any_server):
+    with connect(any_server) as channel:
         result = method(channel, "Detect")(pb.Frame(id=7, image=astronaut()))
-    expected = either_server.detect(astronaut()).json()
+    expected = any_server.detect(astronaut()).json()
     assert (result.id, result.model, result.width, result.height) == (7, "res10", 512, 512)
     assert [(d.label, d.class_id) for d in result.detections] == [
         (d["label"], d["class_id"]) for d in expected["detections"]
     ]
     assert len(result.detections) == 1
-    assert_same(rows_of(result.detections), rows_over_http(either_server, astronaut()))
+    assert_same(rows_of(result.detections), rows_over_http(any_server, astronaut()))
 
 
 def test_a_threshold_of_zero_is_not_taken_for_unset(server, channel):
@@ -104,20 +104,20 @@ def test_a_message_that_does_not_parse_is_refused(channel, name):
     assert "detectd.v1.Frame" in details
 
 
-def test_a_stream_answers_each_frame_in_order(either_server):
+def test_a_stream_answers_each_frame_in_order(any_server):
     """The cut JPEG fails at once and the PNG is decoded apart, so they finish out of turn."""
     images = [astronaut(), coffee(), astronaut()[:9000], encode(photo("astronaut")[:300], "PNG")]
-    expected = {i: rows_over_http(either_server, images[i]) for i in (0, 1, 3)}
+    expected = {i: rows_over_http(any_server, images[i]) for i in (0, 1, 3)}
     frames = [pb.Frame(id=1000 - i, image=images[i % 4]) for i in range(40)]
-    before = either_server.metric("detectd_requests_total", protocol="grpc_stream")
-    with connect(either_server) as channel:
+    before = any_server.metric("detectd_requests_total", protocol="grpc_stream")
+    with connect(any_server) as channel:
         results = list(method(channel, "DetectStream")(iter(frames)))
     assert [result.id for result in results] == [frame.id for frame in frames]
     for i, result in enumerate(results):
         assert result.HasField("error") == (i % 4 == 2)
         if i % 4 != 2:
             assert_same(rows_of(result.detections), expected[i % 4])
-    assert either_server.metric("detectd_requests_total", protocol="grpc_stream") >= before + 40
+    assert any_server.metric("detectd_requests_total", protocol="grpc_stream") >= before + 40
 
 
 def test_a_stream_answers_without_waiting_for_more_frames(channel):

@@ -145,12 +145,12 @@ def test_a_stream_reports_a_bad_request_and_goes_on(server):
     assert_same(rows_in(third), rows_over_http(server, astronaut()))
 
 
-def test_a_batch_over_grpc_on_either_backend(either_server):
+def test_a_batch_over_grpc_on_either_backend(any_server):
     request = infer_request(bytes_tensor(*[astronaut(), coffee()] * 4), shape=(8, 1))
-    with connect(either_server) as channel:
+    with connect(any_server) as channel:
         response = method(channel, "ModelInfer")(request)
     boxes = np.frombuffer(response.raw_output_contents[0], np.float32).reshape(8, 100, 4)
-    face = rows_over_http(either_server, astronaut())[0, :4]
+    face = rows_over_http(any_server, astronaut())[0, :4]
     assert np.abs(boxes[::2, 0] - face).max() <= 1
 
 

@@ -55,15 +55,15 @@ def test_grpcurl_finds_and_calls_every_service_by_reflection(server):
 
 
 @pytest.mark.parametrize("mode", ["http", "grpc", "grpc --streaming --async"])
-def test_perf_analyzer_measures_the_server(either_server, tmp_path, mode):
+def test_perf_analyzer_measures_the_server(any_server, tmp_path, mode):
     data, report = tmp_path / "input.json", tmp_path / "report.csv"
     encoded = base64.b64encode(bytes_tensor(astronaut())).decode()
     data.write_text(json.dumps({"data": [{"image": {"b64": encoded}}]}))
-    port = either_server.port if mode == "http" else either_server.grpc_port
+    port = any_server.port if mode == "http" else any_server.grpc_port
     protocol = "kserve_http" if mode == "http" else "kserve_grpc"
 
     def served():
-        return either_server.metric("detectd_requests_total", protocol=protocol, status="200")
+        return any_server.metric("detectd_requests_total", protocol=protocol, status="200")
 
     before = served()
     options = f"-m res10 -u 127.0.0.1:{port} -i {mode} -b 2 --request-count 20"

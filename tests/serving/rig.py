@@ -59,7 +59,7 @@ class Rigged:
         if job["jpeg"][0]:
             data = ctypes.string_at(int(job["address"][0]), int(job["length"][0]))
             pixels = as_pixels(data, read_header(data), self.info.input)
-            job[0] = pixels.job(pixels.data.ctypes.data, job["threshold"][0])
+            job[0] = pixels.job(pixels.address, job["threshold"][0])
         outcome = self._backend.lanes[0].run(job)
         return outcome.rows.copy(), outcome.counts.copy(), outcome.decoders.copy()
 

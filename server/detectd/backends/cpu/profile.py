@@ -18,7 +18,7 @@ from pathlib import Path
 import onnx
 import orjson
 
-from detectd.backends.base import LayerTime
+from detectd.backends.base import LayerTime, summed
 from detectd.backends.cpu.graph import CpuGraph, Reference, Session, Tensors
 from detectd.models.graph import layer_of
 
@@ -118,10 +118,10 @@ def attribute(kernels: dict[str, float], nodes: Sequence[onnx.NodeProto]) -> lis
     for node in nodes:
         if node.name in hosts:
             layers[hosts[node.name]].append(layer_of(node.name))
-    times: dict[tuple[str, ...], float] = defaultdict(float)
-    for host, duration in seconds.items():
-        times[tuple(dict.fromkeys(layers[host]))] += duration
-    return [LayerTime(names, False, duration) for names, duration in times.items()]
+    return summed(
+        LayerTime(tuple(dict.fromkeys(layers[host])), False, duration)
+        for host, duration in seconds.items()
+    )
 
 
 def _hosts(nodes: Sequence[onnx.NodeProto], ran: list[str]) -> dict[str, str]:
