@@ -103,7 +103,8 @@ def run(options: argparse.Namespace, folder: Path) -> None:
     settings = PeerSettings(model=model, backend=options.backend, decoder="opencv")
     python, peer_settings = [sys.executable, "-m"], settings.model_dump_json()
     ours = [*python, "detectd", "detect", f"--backend={options.backend}"]
-    ours += f"--processes={options.processes}", str(options.engine or model)
+    ours += [f"--processes={options.processes}"] if options.processes else []
+    ours.append(str(options.engine or model))
     commands = {name: [*python, peer.__name__, name, peer_settings] for name in peer.LIBRARIES}
     commands = {name: (commands | {"detectd": ours})[name] for name in options.contenders}
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
@@ -133,7 +134,7 @@ def main() -> None:
     parser.add_argument("--cells", nargs="+", default=["h264:16", "hevc:16", "h264:1"])
     everyone = ["detectd", *peer.LIBRARIES]
     parser.add_argument("--contenders", nargs="+", choices=everyone, default=everyone)
-    parser.add_argument("--processes", type=int, default=1, help="as for `detectd detect`")
+    parser.add_argument("--processes", type=int, help="as for `detectd detect`")
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--keep", type=Path, help="a folder that keeps files and engines for reuse")
     options = parser.parse_args()

@@ -111,16 +111,13 @@ class Detector:
         Another thread reads `packets`. Streams that run at the same time share batches. Close the
         generator to stop early.
         """
-        from detectd.streams.local import LocalStreams  # FFmpeg is slow to load
-
         query = query or Query()
         query.class_ids(self.info)
-        with self._starting_streams:
-            self._check_open()
-            if self._streams is None:
-                device = None if self.backend.name == "cpu" else self._options.device
-                self._streams = LocalStreams(self.backend, device, self._idle)
-        return self._streams.run(packets, query, options or StreamOptions())
+        return self._started_streams().run(packets, query, options or StreamOptions())
+
+    def video_engines(self) -> int:
+        """Return how many engines the GPU has for decoding video, or 0 if the CPU decodes it."""
+        return self._started_streams().decoders.engines
 
     def close(self) -> None:
         if not self._closed:
@@ -141,6 +138,16 @@ class Detector:
     def _check_open(self) -> None:
         if self._closed:
             raise Unavailable("this Detector is closed; make a new one")
+
+    def _started_streams(self) -> "LocalStreams":
+        from detectd.streams.local import LocalStreams  # FFmpeg is slow to load
+
+        with self._starting_streams:
+            self._check_open()
+            if self._streams is None:
+                device = None if self.backend.name == "cpu" else self._options.device
+                self._streams = LocalStreams(self.backend, device, self._idle)
+            return self._streams
 
     def _answer_batch(
         self, images: Sequence[InputImage | DetectdError], query: Query

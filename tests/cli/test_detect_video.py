@@ -15,7 +15,7 @@ import pytest
 from detectd.errors import BadRequest, Overloaded
 from detectd.media.video.demux import Demuxer
 from detectd.pipeline.helpers import Slot
-from detectd.pipeline.runners import InProcess, OnServer
+from detectd.pipeline.runners import InProcess, OnServer, processes_for
 from harness.clips import grays, moving_face
 from harness.samples import photo
 from harness.server import shared_server
@@ -185,9 +185,9 @@ def with_a_helper(tmp_path, monkeypatch):
     os.mkfifo(pipe)
     play = Slot.play
 
-    def play_and_release(slot, job, report):
+    def play_and_release(slot, task, report):
         try:
-            return play(slot, job, report)
+            return play(slot, task, report)
         finally:
             pipe.write_bytes(data)
 
@@ -204,6 +204,28 @@ def test_a_helper_process_reports_and_draws_as_this_one_does(with_a_helper, tmp_
     alone = detect(path, *options)
     assert lines(result)[:-1] == lines(alone)
     assert (result.exit_code, result.stderr) == (1, alone.stderr)
+
+
+@pytest.mark.parametrize(
+    ("engines", "cores", "files", "processes"),
+    [(0, 16, 16, 1), (2, 16, 16, 1), (7, 16, 2, 1), (7, 16, 4, 2), (7, 16, 16, 4), (7, 4, 16, 2)],
+)
+def test_a_process_is_added_for_every_two_busy_decoders(engines, cores, files, processes):
+    assert processes_for(files, engines, cores) == processes
+
+
+@pytest.mark.gpu
+def test_a_helper_process_decodes_on_the_gpu_as_this_one_does(with_a_helper, monkeypatch):
+    pipe, path = with_a_helper
+    options = "--backend", "tensorrt", "--threshold", 0.9
+    write_video(path, moving_face(6))
+    helped = lines(detect(pipe, path, *options))[:-1]
+    monkeypatch.undo()
+    alone = lines(detect(path, *options))
+    assert len(helped) == len(alone) == 6
+    for ours, theirs in zip(helped, alone, strict=True):
+        [face], [other] = ours["detections"], theirs["detections"]
+        assert face["box"] == pytest.approx(other["box"], abs=1)
 
 
 def test_a_helper_that_dies_costs_only_its_own_file(with_a_helper, monkeypatch):

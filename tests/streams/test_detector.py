@@ -1,13 +1,14 @@
 """`Detector.video` with a real network, on the CPU and on the GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 
 import pytest
 
 from detectd import Detector
 from detectd.detection import Query
+from detectd.media.video.decoder import VideoDecoder
 from detectd.media.video.packets import StreamOptions
 from detectd.streams import decoders
 from harness.clips import BT601, BT709, encode_clip, moving_face
@@ -87,3 +88,15 @@ def test_idle_cores_take_the_cameras_that_would_crowd_nvdec(detector, monkeypatc
     clip, video = encode_clip(moving_face(2)), detector("tensorrt").video
     for live, decoder in (True, "cpu"), (False, "nvdec"):
         assert {r.decoder for r in video(clip, options=StreamOptions(live=live))} == {decoder}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "on_gpu"), [((320, 256), True), ((1920, 1080), False)])
+def test_a_camera_crowds_nvdec_by_its_size(size, on_gpu, monkeypatch):
+    shared = decoders.Decoders(0, decoders.Limits())
+    monkeypatch.setattr(decoders, "_CAMERAS_PER_ENGINE", 0.5 / shared.engines)
+    with shared.lease(live=True) as lease, closing(VideoDecoder(lease)) as first:
+        for packet in encode_clip(moving_face(2, *size)):
+            first.decode(packet)
+        second = decode(encode_clip(moving_face(2)), shared, live=True)
+    assert [frame.on_gpu for frame in second] == [on_gpu] * 2

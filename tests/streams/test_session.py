@@ -28,7 +28,7 @@ LIVE = StreamOptions(live=True)
 class Brightness:
     """A backend whose one box has the frame's gray level, in thousandths, as its score."""
 
-    name, max_batch = "cpu", 2
+    name, max_batch, batch_sizes = "cpu", 2, ()
 
     def __init__(self, name="gray"):
         spec = InputSpec(width=8, height=8, channels="rgb", mean=(0,) * 3, scale=(1,) * 3)
@@ -178,7 +178,7 @@ def test_a_stream_that_nobody_reads_stops_decoding_and_holds_up_no_other(streams
 
 def test_waiting_frames_fill_up_a_batch_of_still_images():
     backend, idle = Brightness(), SimpleQueue()  # With no idle lane, frames run only with stills.
-    backend.name = "batching"
+    backend.batch_sizes = (1, 2)
     streams, still = LocalStreams(backend, None, idle), np.full((8, 8, 3), 7, np.uint8)
     frames = np.array([fitted_frame(Kind.PIXELS, still.ctypes.data, 8, 8, 0.5)], FRAME)
     with ThreadPoolExecutor() as pool:

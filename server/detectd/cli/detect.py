@@ -40,8 +40,15 @@ def detect(
         float | None, option("fps", "Detect in at most this many frames a second of each video.")
     ] = None,
     processes: Annotated[
-        int, option("processes", "Share video files among this many processes.", min=1, max=16)
-    ] = 1,
+        int | None,
+        option(
+            "processes",
+            "Share video files among this many processes.",
+            min=1,
+            max=16,
+            show_default="one for every two of the GPU's video decoders",
+        ),
+    ] = None,
     format: Annotated[
         Literal["jsonl", "coco"], option("format", "A line an image or frame, or COCO's results.")
     ] = "jsonl",

@@ -18,7 +18,7 @@ from typing import Any
 
 from detectd.errors import BadImage, DetectdError
 from detectd.media.video.demux_process import DemuxProcess
-from detectd.pipeline.player import STOP_SECONDS, Job, Player
+from detectd.pipeline.player import STOP_SECONDS, Player, Task
 from detectd.pipeline.report import Format, VideoReport
 from detectd.pipeline.runners import InProcess
 from detectd.telemetry import logs
@@ -44,11 +44,11 @@ class Slot:
             return self._connection.recv()
         return False
 
-    def play(self, job: Job, report: VideoReport) -> DetectdError | None:
+    def play(self, task: Task, report: VideoReport) -> DetectdError | None:
         """Do what `Player.play` does, in the helper."""
         self.idle.clear()
         try:
-            method, arguments = self._exchange(job)
+            method, arguments = self._exchange(task)
             while method:
                 getattr(report, method)(*arguments)
                 method, arguments = self._exchange()
@@ -62,10 +62,10 @@ class Slot:
             raise error
         return error
 
-    def _exchange(self, job: Job | None = None) -> Any:
+    def _exchange(self, task: Task | None = None) -> Any:
         try:
-            if job:
-                self._connection.send(job)
+            if task:
+                self._connection.send(task)
             return self._connection.recv()
         except (EOFError, OSError):
             raise HelperGone("the process that was reading it has died; run it again") from None
@@ -130,10 +130,10 @@ def _serve_slot(player: Player, connection: Connection) -> None:
     report: Any = _RemoteReport(connection)
     with suppress(EOFError, OSError), connection, closing(DemuxProcess()) as demuxer:
         connection.send(True)
-        while job := connection.recv():
+        while task := connection.recv():
             outcome: tuple[Exception | None, bool]
             try:
-                outcome = player.play(job, report, demuxer), False
+                outcome = player.play(task, report, demuxer), False
             except Exception as error:
                 outcome = error, True
             connection.send((None, outcome))

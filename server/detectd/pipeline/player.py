@@ -22,7 +22,9 @@ class Refused(Unavailable):
     """The decoders had no room for a stream, or the server was away, before its first frame."""
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
+    """A task is one video or camera to be read to its end."""
+
     number: int  # its place among the command's videos
     source: Source
     drawing: Path | None
@@ -36,18 +38,18 @@ class Player:
         self._closed = False
 
     def play(
-        self, job: Job, report: VideoReport, demuxer: DemuxProcess | None = None
+        self, task: Task, report: VideoReport, demuxer: DemuxProcess | None = None
     ) -> DetectdError | None:
         """Read a source to its end, and return the error that cut it short."""
-        source = job.source
+        source = task.source
         if not (demuxer and Path(source.location).is_file()):
             demuxer = None  # a pipe's packets must not wait for a chunk to fill
         with closing(Video(source.location)) as video:
             playback = Playback(source, video, self._format(self._runner.model, [source]), report)
             try:
                 with self._registered(video.open(demuxer)):
-                    if job.drawing:
-                        playback.draw_to(job.drawing, self._fps)
+                    if task.drawing:
+                        playback.draw_to(task.drawing, self._fps)
                     with closing(self._runner.video(video)) as results:
                         playback.run(results)
             except _OF_ONE_SOURCE as error:

@@ -1,5 +1,6 @@
 """Runs images and videos on a model in this process or on a server, through the same methods."""
 
+import math
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -20,18 +21,25 @@ from detectd.models.names import served_name
 # would only take memory. A CPU needs one for each core.
 _MOST_FILES = 16
 _FEWEST_FILES = 4
+_ENGINES_PER_PROCESS = 2  # One process's GIL can feed about this many of NVDEC's engines.
+_CORES_PER_PROCESS = 2
 
 
 class InProcess:
-    """Runs the model here. `processes` in all share the video files, each with its own copy."""
+    """Runs the model here. Helper processes may each load it again, to share the video files."""
 
     def __init__(
-        self, model: str, query: Query, options: StreamOptions, processes: int = 1, **backend: Any
+        self,
+        model: str,
+        query: Query,
+        options: StreamOptions,
+        processes: int | None = None,
+        **backend: Any,
     ) -> None:
         from detectd.detector import Detector
 
         self.arguments = (model, query, options), backend  # a helper makes its own from these
-        self._query, self._options, self.processes = query, options, processes
+        self._query, self._options, self._processes = query, options, processes
         self._detector = detector = Detector(model, **backend)
         try:
             query.class_ids(detector.info)
@@ -44,6 +52,12 @@ class InProcess:
         self.demuxes_apart = detector.backend.name != "cpu"
         if detector.backend.name == "cpu":
             self.files_at_once = min(max(_FEWEST_FILES, resources.cores()), _MOST_FILES)
+
+    def processes(self, files: int) -> int:
+        """Return how many processes, this one included, should share so many open files."""
+        if self._processes:
+            return min(files, self._processes)
+        return processes_for(files, self._detector.video_engines(), resources.cores())
 
     def images(self, images: Iterable[ImageLike]) -> Iterator[Result]:
         for index, answer in enumerate(self._detector.answers(images, self._query)):
@@ -101,6 +115,12 @@ class OnServer:
 
 
 Runner = InProcess | OnServer
+
+
+def processes_for(files: int, engines: int, cores: int) -> int:
+    """Return how many processes keep a GPU's decoding engines busy. A file uses one at a time."""
+    wanted = math.ceil(min(files, engines) / _ENGINES_PER_PROCESS)
+    return max(1, min(wanted, cores // _CORES_PER_PROCESS))
 
 
 def _answered(index: int, answer: Answer, *when: Any) -> Result:

@@ -13,10 +13,12 @@ from detectd.media.video.demux_process import DemuxProcess
 from detectd.media.video.locations import Unreachable
 from detectd.pipeline.drawing import DrawFolder
 from detectd.pipeline.helpers import Helper, HelperGone, Slot
-from detectd.pipeline.player import Job, Player, Refused
+from detectd.pipeline.player import Player, Refused, Task
 from detectd.pipeline.report import Report, VideoReport
 from detectd.pipeline.runners import InProcess, Runner
 from detectd.pipeline.sources import Source
+
+_HELPER_DELAY_SECONDS = 0.5  # Short files end sooner than this, and a helper takes seconds to load.
 
 
 class Videos:
@@ -30,7 +32,7 @@ class Videos:
         self._helpers: list[Helper] = []
         self._stop = threading.Event()
         self._changed = threading.Condition()  # guards all that follows
-        self._files: deque[Job] = deque()  # those that have not started
+        self._files: deque[Task] = deque()  # those that have not started
         self._outcomes: dict[int, DetectdError | None] = {}  # of the files that have ended
         self._unreported: deque[int] = deque()  # the files' numbers, in order
         self._file_threads = 0
@@ -38,17 +40,17 @@ class Videos:
         self._failure: BaseException | None = None
 
     def start(self, sources: Sequence[Source]) -> None:
-        jobs = [
-            Job(number, source, self._folder.path_for(source) if self._folder else None)
+        tasks = [
+            Task(number, source, self._folder.path_for(source) if self._folder else None)
             for number, source in enumerate(sources)
         ]
-        cameras = [job for job in jobs if job.source.may_be_camera]
-        self._files.extend(job for job in jobs if not job.source.may_be_camera)
-        self._unreported.extend(job.number for job in self._files)
+        cameras = [task for task in tasks if task.source.may_be_camera]
+        self._files.extend(task for task in tasks if not task.source.may_be_camera)
+        self._unreported.extend(task.number for task in self._files)
         self._cameras = len(cameras)
         self._start_files(min(len(self._files), self._runner.files_at_once))
-        for job in cameras:
-            self._spawn(self._run_camera, job)
+        for task in cameras:
+            self._spawn(self._run_camera, task)
 
     def wait_for_next_file(self) -> DetectdError | None:
         """Wait until the next file in the order given has ended, and return its error if any."""
@@ -60,7 +62,8 @@ class Videos:
         self._wait(lambda: not self._cameras)
 
     def close(self) -> None:
-        self._stop.set()
+        with self._changed:  # No helper starts after this.
+            self._stop.set()
         for helper in self._helpers:
             helper.stop()
         self._player.close()
@@ -70,13 +73,21 @@ class Videos:
     def _start_files(self, threads: int) -> None:
         """Share the threads among this process and its helpers, which join when they are ready."""
         runner = self._runner
-        processes = max(1, min(runner.processes, threads)) if isinstance(runner, InProcess) else 1
+        processes = (
+            runner.processes(threads) if threads > 1 and isinstance(runner, InProcess) else 1
+        )
         own, *shares = (len(range(index, threads, processes)) for index in range(processes))
         self._file_threads = own
         for _ in range(own):
             self._spawn(self._run_files_here, runner.demuxes_apart and threads > 1)
         for slots in shares:
-            assert isinstance(runner, InProcess)
+            self._spawn(self._start_helper, runner, slots)
+
+    def _start_helper(self, runner: InProcess, slots: int) -> None:
+        self._stop.wait(_HELPER_DELAY_SECONDS)
+        with self._changed:
+            if self._stop.is_set() or not self._files:
+                return
             self._helpers.append(Helper(runner, type(self._report.format), self._fps, slots))
             for slot in self._helpers[-1].slots:
                 self._spawn(self._run_files_in, slot)
@@ -109,49 +120,51 @@ class Videos:
                 self._file_threads += 1
             self._run_files(slot.play)
 
-    def _run_files(self, play: Callable[[Job, VideoReport], DetectdError | None]) -> None:
+    def _run_files(self, play: Callable[[Task, VideoReport], DetectdError | None]) -> None:
         """Take files until none is left. If there is no room for one, leave it to the others."""
         while True:
             with self._changed:
                 if self._stop.is_set() or not self._files:
                     self._file_threads -= 1
                     return
-                job = self._files.popleft()
+                task = self._files.popleft()
                 alone = self._file_threads == 1
-            error = play(job, VideoReport(self._report, job.source))
+            error = play(task, VideoReport(self._report, task.source))
             with self._changed:
                 if isinstance(error, Refused) and not alone:
-                    self._files.appendleft(job)
+                    self._files.appendleft(task)
                     if self._file_threads > 1:  # the last thread tries once more, now alone
                         self._file_threads -= 1
                         return
                 else:
-                    self._outcomes[job.number] = error
+                    self._outcomes[task.number] = error
                     self._report.count_input()
                     self._changed.notify_all()
                     if isinstance(error, HelperGone) and self._file_threads > 1:
                         self._file_threads -= 1
                         return
 
-    def _run_camera(self, job: Job) -> None:
+    def _run_camera(self, task: Task) -> None:
         """Read a camera until the command ends.
 
         One that is down from the start is an error, and does not keep the command going. It is
         tried again for as long as other inputs are being read, and joins them when it comes up.
         """
-        source = job.source
-        if error := self._play_camera(job):
+        source = task.source
+        if error := self._play_camera(task):
             self._report.error(source, error)
         self._report.count_input()
         self._count_cameras(-1)
         backoff = Backoff(self._stop)
         while isinstance(error, Unreachable | Refused) and backoff.wait(source.name, error):
-            error = self._play_camera(job)
+            error = self._play_camera(task)
             if error and not isinstance(error, Unreachable | Refused):
                 self._report.error(source, error)
 
-    def _play_camera(self, job: Job) -> DetectdError | None:
-        return self._player.play(job, _CameraReport(self._report, job.source, self._count_cameras))
+    def _play_camera(self, task: Task) -> DetectdError | None:
+        return self._player.play(
+            task, _CameraReport(self._report, task.source, self._count_cameras)
+        )
 
     def _count_cameras(self, change: int) -> None:
         with self._changed:

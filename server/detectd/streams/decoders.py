@@ -31,10 +31,12 @@ _GPU_SHARE = 4  # By default, streams may take a quarter of the GPU's memory.
 _FRAMES_HELD = 22
 _FIXED_BYTES = 48 << 20
 _MOST_THREADS = 8  # One file's decoder on the CPU has at most this many.
-# An engine decodes about 17 cameras of 1080p at 30 frames/s, and a core about 4. Past this many
-# live streams for each engine, this many for each core go to the CPU, so that neither has a queue.
-_CAMERAS_PER_ENGINE = 13
-_CAMERAS_PER_CORE = 1.5
+# An engine decodes about 23 cameras of 1080p at 30 frames/s, and a core about 4. Past this many
+# for each engine, this many for each core go to the CPU. It takes no more, and none sooner, because
+# busy cores delay every stream's results. A camera of another size counts by its frames' bytes.
+_CAMERAS_PER_ENGINE = 20
+_CAMERAS_PER_CORE = 1
+_CAMERA_FRAME_BYTES = 1920 * 1080 * 3 // 2
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class Decoders:
         if device is not None:
             self._open_gpu(device)
 
+    @property
+    def engines(self) -> int:
+        """Return how many video decoding engines the GPU has, or 0 without NVDEC."""
+        return self.nvdec.engines if self.nvdec else 0
+
     @contextmanager
     def lease(self, live: bool) -> Iterator["Lease"]:
         """Hold a place for one stream. Enter it on the thread that will decode."""
@@ -80,11 +87,11 @@ class Decoders:
         with self._lock:
             others = self._leases - {lease}
             if decodable and lease.live:
-                assert self.nvdec
-                cameras = [other.on_gpu for other in others if other.live and other.bytes]
-                engines = self.nvdec.engines / self.limits.processes
-                crowded = cameras.count(True) >= _CAMERAS_PER_ENGINE * engines
-                decodable = not crowded or cameras.count(False) >= _CAMERAS_PER_CORE * self.cores
+                cameras = [other for other in others if other.live and other.bytes]
+                on_gpu = sum(camera.weight for camera in cameras if camera.on_gpu)
+                on_cpu = sum(camera.weight for camera in cameras if not camera.on_gpu)
+                crowded = on_gpu >= _CAMERAS_PER_ENGINE * self.engines / self.limits.processes
+                decodable = not crowded or on_cpu >= _CAMERAS_PER_CORE * self.cores
             if not (decodable and self._claim(lease, _FIXED_BYTES, on_gpu=True)):
                 self._claim(lease, _FIXED_BYTES, on_gpu=False)
             if not lease.live:
@@ -93,6 +100,7 @@ class Decoders:
 
     def reserve(self, lease: "Lease", frame_bytes: int, on_gpu: bool) -> bool:
         with self._lock:
+            lease.weight = frame_bytes / _CAMERA_FRAME_BYTES
             frames = _FRAMES_HELD + (0 if on_gpu else lease.threads)
             return self._claim(lease, _FIXED_BYTES + frames * frame_bytes, on_gpu)
 
@@ -138,6 +146,7 @@ class Lease(Placement):
         self._decoders, self.live = decoders, live
         self.max_pixels = decoders.limits.pixels
         self.on_gpu, self.bytes = False, 0
+        self.weight = 1.0  # It is as much work as this many cameras of 1080p.
 
     def accelerator(self, format: VideoFormat) -> HWAccel | None:
         nvdec = self._decoders.nvdec

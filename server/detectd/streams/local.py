@@ -27,9 +27,8 @@ class LocalStreams:
     def __init__(self, backend: Backend, device: int | None, idle: SimpleQueue[Lane]) -> None:
         """`device` is the GPU that the backend runs on, if any."""
         self._idle = idle
-        # A CPU gains nothing from a batch.
-        self._batch = 1 if backend.name == "cpu" else backend.max_batch
-        self._decoders = Decoders(device, Limits())
+        self._batch = backend.max_batch if backend.batch_sizes else 1
+        self.decoders = Decoders(device, Limits())
         self._woken = threading.Event()
         self._queue = queue.FrameQueue(backend, self._woken.set)
         self._turn = threading.Lock()  # The thread that forms the next batch holds it.
@@ -45,7 +44,7 @@ class LocalStreams:
     ) -> Generator[FrameResult, None, None]:
         tracker = Tracker(query, self._queue.info) if options.track else None
         asked = tracker.query if tracker else query
-        session = VideoSession(self._decoders, lambda: self._queue, asked, options)
+        session = VideoSession(self.decoders, lambda: self._queue, asked, options)
         with closing(session.run(packets)) as results:
             for result in results:
                 if tracker and result.answer:

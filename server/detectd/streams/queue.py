@@ -47,7 +47,7 @@ class FrameQueue:
         self.info = backend.info
         # A stream needs no more frames than this under way to keep the model busy.
         self.window = min(2 * len(backend.lanes) * backend.max_batch, _GPU_WINDOW)
-        self._enough = 1 if backend.name == "cpu" else min(backend.max_batch, _GPU_BATCH)
+        self._enough = min(backend.max_batch, _GPU_BATCH) if backend.batch_sizes else 1
         self._wake = wake
         self._jobs: deque[Job] = deque()
         self._lock = threading.Lock()
