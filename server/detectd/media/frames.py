@@ -1,8 +1,8 @@
 """A frame is one image in a form that a backend takes. A batch is a NumPy table of frames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,11 @@ FRAME = np.dtype(
 JPEG_BYTES = 32 << 20  # the most bytes that a batch's JPEG files may have together
 _LONGEST_JPEG = JPEG_BYTES // 2  # a longer one would crowd others out of batches and shared memory
 UNCROPPED = (0, 0, 0, 0)
+# A frame's shape is the 26 bytes of its row that follow the 12 of `address` and `length`.
+_SHAPE = np.dtype("V26"), 12
+_REMEMBERED_BATCHES = 64
+
+T = TypeVar("T")
 
 
 class Payload(NamedTuple):
@@ -92,11 +97,32 @@ def from_array(array: NDArray[Any], spec: InputSpec) -> Payload:
 
 def starts_a_file(frames: NDArray[np.void]) -> NDArray[np.bool_]:
     """Tells which frames are JPEGs to be decoded: a tile shares that work with the one before."""
-    starts: NDArray[np.bool_] = frames["kind"] == Kind.JPEG
+    starts: NDArray[np.bool_] = frames["kind"] == Kind.JPEG.value
     if np.count_nonzero(frames["crop_width"]):
         addresses = frames["address"]
         starts[1:] &= (addresses[1:] != addresses[:-1]) | (frames["crop_width"][1:] == 0)
     return starts
+
+
+def by_shape(function: Callable[[NDArray[np.void]], T]) -> Callable[[NDArray[np.void]], T]:
+    """Remembers a function of a batch that depends only on the shapes of its frames.
+
+    Cameras send the same shapes again and again, and NumPy's time for a few dozen small operations
+    is a tenth of a lone frame's latency. Callers share the result, and must not change it.
+    """
+    known: dict[bytes, T] = {}
+
+    def remembered(frames: NDArray[np.void]) -> T:
+        key = frames.getfield(*_SHAPE).tobytes()
+        if np.count_nonzero(frames["crop_width"]):
+            key += starts_a_file(frames).tobytes()
+        if key not in known:
+            if len(known) == _REMEMBERED_BATCHES:
+                known.clear()
+            known[key] = function(frames)
+        return known[key]
+
+    return remembered
 
 
 def decodable_at_once(frames: NDArray[np.void], jpeg_pixels: int) -> int:

@@ -1,5 +1,6 @@
 """What the rest of the server knows about a model. Front ends import this, so it stays light."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -62,14 +63,26 @@ class InputSpec(BaseModel):
             return np.array([self.width, self.height])
         return np.array(self.canvases)[self.canvas_index(placed)]
 
-    def unplace(self, rows: NDArray[np.float32], placed: NDArray[np.int32]) -> None:
-        """Rewrites the network's [N, K, 6] rows so that corners are fractions of the image."""
-        corners = rows[..., :4]
+    def unplace(self, placed: NDArray[np.int32]) -> Callable[[NDArray[np.float32]], None]:
+        """Returns what rewrites the network's [N, K, 6] rows to fractions of these images.
+
+        The two steps are apart so that the first can be done while the network runs.
+        """
+        steps = []
         if self.resize == "letterbox":
-            corners *= self.canvas_size(placed)[..., None, [0, 1, 0, 1]]
-            corners -= placed[:, None, [0, 1, 0, 1]]
-            corners /= placed[:, None, [2, 3, 2, 3]]
-        corners.clip(0, 1, out=corners)
+            steps = [
+                (np.multiply, self.canvas_size(placed)[..., None, [0, 1, 0, 1]].astype(np.float32)),
+                (np.subtract, placed[:, None, [0, 1, 0, 1]].astype(np.float32)),
+                (np.divide, placed[:, None, [2, 3, 2, 3]].astype(np.float32)),
+            ]
+
+        def rewrite(rows: NDArray[np.float32]) -> None:
+            corners = rows[..., :4].copy()  # NumPy is quicker on a whole array than on a view.
+            for operation, operand in steps:
+                operation(corners, operand, out=corners)
+            np.minimum(np.maximum(corners, 0), 1, out=rows[..., :4])
+
+        return rewrite
 
 
 class ModelInfo(BaseModel):

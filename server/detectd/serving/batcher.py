@@ -103,7 +103,7 @@ class Batcher:
     def _answer(self, tickets: NDArray[np.uint64], jobs: list[Job], outcome: Outcome) -> None:
         if images := len(tickets):
             counts = outcome.counts[:images]
-            used = max(int(counts.max()), 0)
+            used = max(0, *counts.tolist())
             self._rows[tickets & PAGE_MASK, :used] = outcome.rows[:images, :used]
             self._reply(tickets, counts)
         if jobs:
@@ -189,10 +189,10 @@ class Batcher:
 
     def _reply(self, tickets: NDArray[np.uint64], counts: NDArray[np.int32] | int) -> None:
         """Send the replies with one write to each front end, which therefore wakes only once."""
-        replies = np.empty(len(tickets), REPLY)
-        replies["ticket"], replies["count"] = tickets, counts
+        replies = np.empty((len(tickets), 2), np.int64)  # These are rows of REPLY.
+        replies[:, 0], replies[:, 1] = tickets, counts
         regions = (tickets & PAGE_MASK) // REGION_PAGES
-        data = replies.take(regions.argsort(kind="stable")).tobytes()
+        data = replies.take(regions.argsort(kind="stable"), axis=0).tobytes()
         start = 0
         for region, count in enumerate(np.bincount(regions.astype(np.intp)).tolist()):
             if count:

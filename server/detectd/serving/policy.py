@@ -46,7 +46,7 @@ def keep_tiles_together(backend: Backend, frames: NDArray[np.void], size: int) -
 
     `frames` is the head of the queue, with one more than a full batch if there are that many.
     """
-    continues = (frames["kind"] == Kind.JPEG) & ~starts_a_file(frames)
+    continues = (frames["kind"] == Kind.JPEG.value) & ~starts_a_file(frames)
     ends = np.append(np.flatnonzero(~continues), len(frames))
     ends = ends[(ends > 0) & (ends <= backend.max_batch)]
     if not len(ends):

@@ -6,7 +6,7 @@ import numpy as np
 import pycuda.driver as cuda
 from numpy.typing import NDArray
 
-from detectd.media.frames import JPEG_BYTES, starts_a_file
+from detectd.media.frames import JPEG_BYTES, by_shape, starts_a_file
 from detectd.media.jpeg import shape
 from detectd.media.jpeg.scratch import Scratch
 from detectd.models.info import InputSpec
@@ -27,7 +27,7 @@ class JpegDecoder:
             for name in ("undo_differences", "transform", "resize")
         )
         self._squares = ceil_div(spec.width, shape.SQUARE), ceil_div(spec.height, shape.SQUARE)
-        self._scratch = scratch or Scratch()
+        self._scratch, self._coefficient_bytes = scratch or Scratch(), by_shape(_coefficient_bytes)
         self._state = cuda.mem_alloc(_state_bytes(most, shape.windows(JPEG_BYTES)))
         self.failed: NDArray[np.bool_] = cuda.pagelocked_zeros(most, np.bool_)
         self._failed_address = self.failed.ctypes.data  # a kernel writes to this pinned memory
@@ -39,7 +39,7 @@ class JpegDecoder:
         do not support. Their slots still hold an earlier picture's pixels, which must not be used.
         """
         count, handle = len(frames), stream.handle
-        windows = shape.windows(min(int(frames["length"].max()), JPEG_BYTES))
+        windows = shape.windows(min(max(frames["length"].tolist()), JPEG_BYTES))
         files, size = int(self._state), _state_bytes(count, windows)
         links, taken = files + count * shape.FILE_BYTES, files + size - 4
         enqueue("cuMemsetD8Async", files, 0, size, handle)
@@ -47,7 +47,7 @@ class JpegDecoder:
         def launch(kernel: Kernel, grid: tuple[int, ...], *more: int) -> None:
             kernel(grid, shape.THREADS, handle, pictures, files, *more, urgent=True)
 
-        needed = min(_coefficient_bytes(frames), self._scratch.size)
+        needed = min(self._coefficient_bytes(frames), self._scratch.size)
         with self._scratch.borrow(needed, stream) as memory:
             launch(self._scan, (count, windows), links, taken, memory, needed // shape.BLOCK_BYTES)
             parts = min(windows, ceil_div(_DIFFERENCES_BLOCKS, count))

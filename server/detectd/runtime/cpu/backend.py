@@ -173,7 +173,7 @@ class CpuBackend:
         count = outcome.counts[index] = tensors[COUNT][0]
         rows = outcome.rows[index : index + 1, :count]
         rows[:] = tensors[DETECTIONS][:, :count]
-        spec.unplace(rows, placed)
+        spec.unplace(placed)(rows)
 
 
 def _open_graph(model: Model, threads: int) -> CpuGraph:

@@ -93,12 +93,13 @@ class TensorRTLane:
                 network.enqueue(first, rows[start:end], counts[start:end], profile)
             done.record(shared.stream)
         outcome = Outcome(rows, counts, _DECODERS[frames["kind"]], ran=self._ran)
+        unplace = self._spec.unplace(pictures["placed"])
         done.synchronize()
 
-        used = rows[:, : counts.max()]
+        used = rows[:, : max(counts.tolist())]
         if order is not None:
             used[order], counts[order] = used.copy(), counts.copy()
-        self._spec.unplace(used, pictures["placed"])
+        unplace(used)
         counts[self._decoder.failed[:count]] = UNDECODED
         outcome.stages["decode"] = self._decoded.time_since(self._begun) / 1000
         if profile:

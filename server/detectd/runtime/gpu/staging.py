@@ -6,7 +6,7 @@ frames are copied there. The tiles of one JPEG share one copy of it.
 """
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pycuda.driver as cuda
@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from detectd.errors import BackendError
-from detectd.media.frames import FRAME, JPEG_BYTES, Kind, starts_a_file
+from detectd.media.frames import FRAME, JPEG_BYTES, Kind, by_shape, starts_a_file
 from detectd.models.info import InputSpec
 from detectd.runtime.gpu.memory import SharedBuffer
 from detectd_plugins.cuda import device_attribute, enqueue
@@ -40,6 +40,17 @@ def _slot_size(spec: InputSpec) -> int:
     return round_up(3 * spec.width * spec.height, _ALIGNMENT)
 
 
+class _Plan(NamedTuple):
+    """A plan is the part of an upload that follows from the shapes of a batch's frames."""
+
+    table: bytes  # Its frames' addresses and lengths are yet to be filled in.
+    jpeg: NDArray[np.bool_]
+    starts: NDArray[np.bool_]  # These frames each start a JPEG file.
+    most_bytes: NDArray[np.int64]  # Each frame has room for so many.
+    copied: NDArray[np.intp] | None  # With tiles, only these frames have bytes of their own.
+    has_surfaces: bool
+
+
 class Staging:
     """One thread at a time may use it, with the CUDA context current."""
 
@@ -51,9 +62,7 @@ class Staging:
         self.address = self._claim.enter_context((buffer or SharedBuffer()).claim(size))
         self._files = self.address + 2 * _table_size(most)
         self._slots = self.address + size - self._slot_size * np.arange(most, 0, -1)
-        self._table["fitted"] = self._slots
-        self._table["placed"] = 0, 0, spec.width, spec.height
-        self._indices = np.arange(most, dtype=np.int32)
+        self._table_bytes, self._plan = self._table.view(np.uint8).data, by_shape(self._make_plan)
 
         self._copies = np.zeros((3, 1 + most), np.int64)  # targets, sources and sizes
         self._copies[:, 0] = self.address, self._table.ctypes.data, self._table.nbytes
@@ -67,32 +76,22 @@ class Staging:
 
     def upload(self, frames: NDArray[np.void], stream: Any) -> NDArray[np.void]:
         """Enqueue the copies, and return the host's copy of the table."""
-        count = len(frames)
+        count, plan = len(frames), self._plan(frames)
         targets, sources, sizes = self._copies[:, 1 : 1 + count]
         sources[:], sizes[:] = frames["address"], frames["length"]
-        jpeg, starts = frames["kind"] == Kind.JPEG, starts_a_file(frames)
-        padded = round_up(sizes, _ALIGNMENT)
-        ends = (padded * starts).cumsum() + self._files
-        if ends[-1] > self._slots[0] or (sizes * ~jpeg).max() > self._slot_size:
+        padded = (sizes + (_ALIGNMENT - 1)) & -_ALIGNMENT
+        ends = (padded * plan.starts).cumsum() + self._files
+        if ends[-1] > self._slots[0] or np.count_nonzero(sizes > plan.most_bytes):
             raise BackendError(f"a batch of {sizes.sum()} bytes is more than a lane holds")
 
+        self._table_bytes[: len(plan.table)] = plan.table
         table = self._table[:count]
-        table["frame"], table["source"] = frames, self._indices[:count]
-        table["frame"]["address"] = targets[:] = np.where(jpeg, ends - padded, self._slots[:count])
-        tiled = np.count_nonzero(frames["crop_width"])
-        if tiled:
-            copied = starts | ~jpeg
-            table["source"] = np.maximum.accumulate(table["source"] * copied)
-            count = int(copied.sum())
-            self._copies[:, 1 : 1 + count] = targets[copied], sources[copied], sizes[copied]
-        if self._spec.resize != "stretch":
-            sides = np.array((frames["width"], frames["height"]))
-            sides = np.where(frames["orientation"] > 4, sides[::-1], sides)
-            if tiled:
-                crops = np.array((frames["crop_width"], frames["crop_height"]))
-                sides = np.where(crops, crops, sides)
-            table["placed"] = self._spec.place(sides.T)
-        if frames["kind"].max() == Kind.SURFACE:  # kernels on the default stream write these
+        targets[:] = np.where(plan.jpeg, ends - padded, self._slots[:count])
+        table["frame"]["address"], table["frame"]["length"] = targets, sizes
+        if plan.copied is not None:
+            count = len(plan.copied)
+            self._copies[:, 1 : 1 + count] = self._copies[:, 1 + plan.copied]
+        if plan.has_surfaces:  # kernels on the default stream write these
             stream.wait_for_event(self._surfaces_written.record())
         self._copy(1 + count, stream.handle)
         return table
@@ -106,6 +105,27 @@ class Staging:
 
     def close(self) -> None:
         self._claim.close()
+        del self._plan  # It refers to this object, whose pinned memory should be freed at once.
+
+    def _make_plan(self, frames: NDArray[np.void]) -> _Plan:
+        count, kinds = len(frames), frames["kind"]
+        jpeg, starts = kinds == Kind.JPEG.value, starts_a_file(frames)
+        copied = starts | ~jpeg
+        sides = np.array((frames["width"], frames["height"]))
+        sides = np.where(frames["orientation"] > 4, sides[::-1], sides)
+        crops = np.array((frames["crop_width"], frames["crop_height"]))
+        table = np.zeros(count, PICTURE)
+        table["frame"], table["fitted"] = frames, self._slots[:count]
+        table["placed"] = self._spec.place(np.where(crops, crops, sides).T)
+        table["source"] = np.maximum.accumulate(np.arange(count) * copied)
+        return _Plan(
+            table.tobytes(),
+            jpeg,
+            starts,
+            most_bytes=np.where(jpeg, JPEG_BYTES, self._slot_size),
+            copied=None if copied.all() else np.flatnonzero(copied),
+            has_surfaces=bool(kinds.max() == Kind.SURFACE.value),
+        )
 
     def _copy(self, copies: int, stream: int) -> None:
         if self._batched:
