@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from detectd import Detector
 from detectd.detection import Query
 from detectd.errors import BadImage, BadRequest
-from detectd.tiling import Crop, crops_for, merge
+from detectd.tiling import Crop, crops_for, merge, merge_each
 from harness.samples import encode, res10
 from tests.media.cases import turned
 from tests.media.sheets import FACES, assert_finds_each_face_once, sheet
@@ -77,6 +77,17 @@ def test_a_fragment_is_dropped_if_a_tile_that_shows_it_whole_finds_nothing():
     found[1] = seen_in(crops[1], [(280, 50, 340, 100, 1)])
     assert len(found[1]) == 1
     assert len(merge(crops, found)) == 0
+
+
+def test_images_that_are_merged_together_get_what_each_gets_alone():
+    crops = crops_for(WIDTH, HEIGHT, 300)
+    # The last two hold the halves of one box, which would match if they were in one image.
+    scenes = [[(100, 100, 700, 600, 1), (5, 5, 50, 50, 0)], [], *[[(200, 50, 400, 90, 1)]] * 2]
+    images = [[seen_in(crop, objects) for crop in crops] for objects in scenes]
+    images[2][1] = images[3][2] = seen_in(crops[0], [])
+    together = merge_each(crops, images)
+    assert [rows.tolist() for rows in together] == [merge(crops, one).tolist() for one in images]
+    assert [len(rows) for rows in together] == [2, 0, 1, 1]
 
 
 @pytest.fixture(scope="module", params=BACKENDS)

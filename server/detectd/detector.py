@@ -5,7 +5,8 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -23,12 +24,19 @@ from detectd.models.class_names import label_names
 from detectd.models.names import DEFAULT_MODEL
 from detectd.runtime import open_backend
 from detectd.runtime.interface import UNDECODED, BackendOptions, Lane
-from detectd.tiling import Crop, Rows, crops_for, merge
+from detectd.tiling import Crop, Rows, crops_for, merge_each
 
 if TYPE_CHECKING:
     from detectd.streams.local import LocalStreams
 
 AnswerOrError = Answer | DetectdError
+_NO_ROWS = np.empty((0, 6), np.float32)
+
+
+class _Tiled(NamedTuple):
+    place: int  # in its batch
+    image: InputImage
+    crops: list[Crop]
 
 
 class _Prepared(NamedTuple):
@@ -200,13 +208,17 @@ class Detector:
             elif isinstance(image, DetectdError) or not crops:
                 small[index] = image
             elif jpeg := image.encoded(backend.jpeg_pixels, len(crops) / backend.max_batch):
-                tiled.append((index, image, crops))
-                frames += [self._frame(jpeg, query, crop) for crop in crops]
+                tiled.append(_Tiled(index, image, crops))
+                whole = self._frame(jpeg, query)[: -len(UNCROPPED)]
+                frames += [whole + crop for crop in crops]
             else:
                 answers[index] = self._answer_decoded_tiles(image, crops, query)
         found = iter(self._rows_for(frames))
-        for index, image, crops in tiled:
-            answers[index] = self._merged(image, crops, list(islice(found, len(crops))), query)
+        for crops, same_size in groupby(tiled, attrgetter("crops")):
+            alike = list(same_size)
+            rows = [list(islice(found, len(crops))) for _ in alike]
+            merged = self._merged([each.image for each in alike], crops, rows, query)
+            answers.update(zip((each.place for each in alike), merged, strict=True))
         answers.update(zip(small, self._answer_whole([*small.values()], query), strict=True))
         return [answers[index] for index in range(len(images))]
 
@@ -220,20 +232,27 @@ class Detector:
                 found += self._rows_for([self._frame(tile, query) for tile in batch])
         except (BadRequest, TooLarge) as error:
             return error
-        return self._merged(image, crops, found, query)
+        return self._merged([image], crops, [found], query)[0]
 
     def _merged(
-        self, image: InputImage, crops: list[Crop], found: list[Rows | None], query: Query
-    ) -> AnswerOrError:
-        if len(decoded := [rows for rows in found if rows is not None]) < len(crops):
-            return self._retry_on_cpu(image, query)
-        return Answer.select(self.info, query, *image.size, merge(crops, decoded))
+        self,
+        images: list[InputImage],
+        crops: list[Crop],
+        found: list[list[Rows | None]],
+        query: Query,
+    ) -> list[AnswerOrError]:
+        """Merge the tiles of images of one size. `found` has each image's rows, crop by crop."""
+        decoded = [[_NO_ROWS if rows is None else rows for rows in each] for each in found]
+        return [
+            self._retry_on_cpu(image, query)
+            if any(rows is None for rows in tiles)
+            else Answer.select(self.info, query, *image.size, merged)
+            for image, tiles, merged in zip(images, found, merge_each(crops, decoded), strict=True)
+        ]
 
-    def _frame(
-        self, payload: Payload, query: Query, crop: Sequence[int] = UNCROPPED
-    ) -> tuple[Any, ...]:
+    def _frame(self, payload: Payload, query: Query) -> tuple[Any, ...]:
         limits = query.threshold_for(self.info), query.iou_for(self.info)
-        return payload.frame(payload.address, *limits, crop)
+        return payload.frame(payload.address, *limits)
 
     def _rows_for(self, frames: list[tuple[Any, ...]]) -> list[Rows | None]:
         """Run the frames a batch at a time. None marks a JPEG that the backend did not decode."""

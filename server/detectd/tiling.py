@@ -6,6 +6,7 @@ The whole image is run as well, for the objects that are too large for any tile.
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +48,7 @@ def crops_for(width: int, height: int, side: int | None, most: int = MAX_TILES) 
             f"limit of {most}; give a larger tile"
         )
     size = min(side, width), min(side, height)
-    lefts = np.linspace(0, width - size[0], across).round().astype(int).tolist()
-    tops = np.linspace(0, height - size[1], down).round().astype(int).tolist()
+    lefts, tops = _spread(width - size[0], across), _spread(height - size[1], down)
     return [Crop(0, 0, width, height), *(Crop(x, y, *size) for y in tops for x in lefts)]
 
 
@@ -57,6 +57,12 @@ def merge(crops: Sequence[Crop], found: Sequence[Rows]) -> Rows:
 
     `found` has the rows of each of `crops_for`'s crops, with corners as fractions of that crop.
     """
+    return merge_each(crops, [found])[0]
+
+
+def merge_each(crops: Sequence[Crop], images: Sequence[Sequence[Rows]]) -> list[Rows]:
+    """Does `merge` for images of one size together, since most of its time is the same for many."""
+    found = [rows for image in images for rows in image]
     rows = np.concatenate(found)
     # Rectangles are held as [4, count], since NumPy is slow along an axis of four.
     regions = np.array([(x, y, x + width, y + height) for x, y, width, height in crops], float).T
@@ -65,12 +71,14 @@ def merge(crops: Sequence[Crop], found: Sequence[Rows]) -> Rows:
     limits = regions + _MARGIN * sizes * _INWARD
     limits = np.where(regions == regions[:, :1], -np.inf * _INWARD, limits)
 
-    crop_of = np.repeat(np.arange(len(crops)), [len(each) for each in found])
-    boxes = rows.T[:4] * sizes[:, crop_of] + regions[[0, 1, 0, 1]][:, crop_of]
-    group_of = _group(crop_of.tolist(), _matches(boxes, rows[:, 5], crop_of, regions))
+    image_of, crop_of = np.divmod(np.arange(len(found)).repeat([*map(len, found)]), len(crops))
+    boxes = rows.T[:4] * sizes.take(crop_of, axis=1) + regions[[0, 1, 0, 1]].take(crop_of, axis=1)
+    # Each image has classes of its own, so that its boxes match no other's.
+    classes = rows[:, 5].astype(int) * len(images) + image_of
+    group_of = _group(crop_of.tolist(), _matches(boxes, classes, crop_of, regions))
 
     # An object's box is its best one that no border cuts, or else the union of its fragments.
-    cut = ~_inside(boxes, limits[:, crop_of])
+    cut = ~_inside(boxes, limits.take(crop_of, axis=1))
     order = np.lexsort((-rows[:, 4], cut, group_of))
     starts = np.flatnonzero(np.diff(group_of[order], prepend=-1))
     leaders = order[starts]
@@ -81,13 +89,20 @@ def merge(crops: Sequence[Crop], found: Sequence[Rows]) -> Rows:
     # A fragment is dropped if a tile shows all of it, since that tile found no such object.
     kept = ~cut[leaders]
     kept[~kept] = ~_inside(unions[:, ~kept, None], limits[:, None, 1:]).any(axis=1)
-    merged = merged[kept]
-    return merged[np.argsort(-merged[:, 4], kind="stable")]
+    merged, image_of = merged[kept], image_of[leaders[kept]]
+    merged = merged[np.lexsort((-merged[:, 4], image_of))]
+    ends = np.bincount(image_of, minlength=len(images)).cumsum().tolist()
+    return [merged[start:end] for start, end in pairwise([0, *ends])]
 
 
 def _count(length: int, side: int) -> int:
     """Returns how many tiles it takes to cover one side of the image."""
     return 1 + math.ceil(max(length - side, 0) / (side * (1 - _OVERLAP)))
+
+
+def _spread(last: int, count: int) -> list[int]:
+    """Returns so many whole numbers, evenly spaced from 0 to `last`."""
+    return [round(index * last / max(count - 1, 1)) for index in range(count)]
 
 
 def _matches(
@@ -100,14 +115,15 @@ def _matches(
     """
     shared = _intersection(regions[:, :, None], regions[:, None])
     own, other = (_area(shared) * (1 - np.eye(shared.shape[1])) > 0).nonzero()
+    shared = shared[:, own, other]
     # A part is what one row's box has in common with one of its crop's neighbours.
     row_of, neighbours = _equal_pairs(crop_of, own)
     own, other = own[neighbours], other[neighbours]
-    parts = _intersection(boxes[:, row_of], shared[:, own, other])
+    parts = _intersection(boxes.take(row_of, axis=1), shared.take(neighbours, axis=1))
     areas = _area(parts)
     # Two parts can match if they have the same class and the same two crops.
-    count = shared.shape[1]
-    keys = (classes[row_of].astype(int) * count + np.minimum(own, other)) * count
+    count = regions.shape[1]
+    keys = (classes[row_of] * count + np.minimum(own, other)) * count
     keys += np.maximum(own, other)
     firsts, seconds = (((areas > 0) & side).nonzero()[0] for side in (own < other, own > other))
     seconds = seconds[keys[seconds].argsort(kind="stable")]
@@ -134,13 +150,15 @@ def _equal_pairs(values: Array, ordered: Array) -> tuple[Array, Array]:
 def _group(crop_of: list[int], matches: Iterator[tuple[float, int, int]]) -> Array:
     """Numbers each row's object, joining the best match first. One crop's rows never join."""
     numbers = list(range(len(crop_of)))
-    groups = [{crop: row} for row, crop in enumerate(crop_of)]  # by number
+    # By an object's number, these are its rows, and a bit for each of their crops.
+    members, seen_in = [[row] for row in numbers], [1 << crop for crop in crop_of]
     for _, first, second in sorted(matches, reverse=True):
-        ours, theirs = groups[numbers[first]], groups[numbers[second]]
-        if ours.keys().isdisjoint(theirs):
-            ours |= theirs
-            for row in theirs.values():
-                numbers[row] = numbers[first]
+        ours, theirs = numbers[first], numbers[second]
+        if not seen_in[ours] & seen_in[theirs]:
+            seen_in[ours] |= seen_in[theirs]
+            members[ours] += members[theirs]
+            for row in members[theirs]:
+                numbers[row] = ours
     return np.array(numbers, int)
 
 
