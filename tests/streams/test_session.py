@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -174,6 +175,21 @@ def test_a_stream_that_nobody_reads_stops_decoding_and_holds_up_no_other(streams
         assert len(answered(streams.run(clip(), Query(), StreamOptions()))) == 30
     assert next(taken) < 300
     unread.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "arrived", "detected"),
+    [(LIVE, -math.inf, [0]), (LIVE, math.inf, [0, 1, 2]), (StreamOptions(), -math.inf, [0, 1, 2])],
+)
+def test_a_live_stream_with_a_backlog_of_packets_seldom_detects(
+    options, arrived, detected, monkeypatch
+):
+    monkeypatch.setattr(session, "_BACKLOG_SECONDS", 1000)
+    monkeypatch.setattr(session, "LATE_SECONDS", 1000)
+    rig, packets = ByHand(), [each._replace(arrived=arrived) for each in encode_clip(grays(3))]
+    results = rig.results(rig.start(packets, options))
+    assert answered(results) == detected
+    assert [result.skipped for result in results] == [id not in detected for id in range(3)]
 
 
 def test_waiting_frames_fill_up_a_batch_of_still_images():

@@ -114,13 +114,14 @@ class VideoStream:
                     self._take_format(packet.format)
                 while (writer := self._writer) is None:
                     await self._connected.wait()
-                serial, format = next(serials), packet.format
+                serial, format, now = next(serials), packet.format, time.monotonic()
                 if self._needs_format:
                     format, self._needs_format = self._format, False
                 if not packet.hidden:
-                    self._unanswered[serial] = _Sent(packet.id, packet.time, time.monotonic())
+                    self._unanswered[serial] = _Sent(packet.id, packet.time, now)
                 if not writer.is_closing():
-                    writer.write(video_link.pack(packet._replace(id=serial, format=format)))
+                    packet = packet._replace(id=serial, format=format, arrived=now)
+                    writer.write(video_link.pack(packet))
                 with suppress(ConnectionError):  # `run` deals with a worker's death.
                     await writer.drain()
         finally:

@@ -6,6 +6,7 @@ thread takes the results. So a slow or broken stream holds up nobody else.
 """
 
 import itertools
+import math
 import threading
 import time
 import traceback
@@ -28,6 +29,9 @@ from detectd.streams.queue import FrameQueue, Job
 from detectd.tiling import Crop, crops_for, merge
 
 LATE_SECONDS = 0.1  # A live frame that has waited this long gives its place to a newer one.
+# A live stream whose packets wait this long for the decoder detects only once in that time, which
+# leaves the cores and the GIL to decoding.
+_BACKLOG_SECONDS = 0.25
 _STOP_SECONDS = 1.0  # A stopped stream is awaited only so long, as its camera may be silent.
 _MOST_UNREAD = 256  # Decoding pauses while this many results wait for the caller.
 _MOST_TILES = 64  # All of a frame's tiles are in memory at once.
@@ -58,6 +62,8 @@ class VideoSession:
         self._query, self._live = query, options.live
         self._clock, self._thinner = Clock(), Thinner(options.fps)
         self._numbers = itertools.count()
+        self._arrived = math.inf  # when the latest packet did
+        self._detected = -math.inf  # when a frame last went to the model
         lock = threading.Lock()  # It guards all that follows.
         self._has_results, self._has_room = threading.Condition(lock), threading.Condition(lock)
         self._frames: deque[_Frame] = deque()
@@ -146,6 +152,7 @@ class VideoSession:
             for packet in packets:
                 if self._stopped:
                     return
+                self._arrived = packet.arrived
                 if packet.format:
                     self._admit(decoder.flush())
                     self._clock.set_rate(packet.format)
@@ -173,6 +180,10 @@ class VideoSession:
 
     def _detect(self, picture: Picture, frame: _Frame) -> None:
         """Queue the picture. A file waits for room; a live stream skips a frame instead."""
+        now = time.monotonic()
+        if self._live and self._arrived < now - _BACKLOG_SECONDS < self._detected:
+            frame.result = frame.result._replace(skipped=True)
+            return
         queue = self._find_queue()
         frame.model, frame.size = queue.info, picture.size
         frame.crops = crops_for(*frame.size, self._query.tile, _MOST_TILES)
@@ -194,6 +205,7 @@ class VideoSession:
             if self._find_queue() is queue:
                 raise Unavailable("the model has been closed")
             self._detect(picture, frame)
+        self._detected = now
 
     def _make_jobs(self, picture: Picture, crops: Sequence[Crop], model: ModelInfo) -> list[Job]:
         """Fit the picture, or each of its crops, to the model's input."""

@@ -100,5 +100,8 @@ class Camera:
     def _put(self, packet: Packet, format: VideoFormat | None, shown: float | None) -> None:
         self._latest = max(self._latest, shown or 0)
         self._last_id = max(self._last_id + 1, time.time_ns() // 1000)
+        packet = packet._replace(
+            time=shown, id=self._last_id, format=format, arrived=time.monotonic()
+        )
         self._room.acquire()
-        self._queue.put(packet._replace(time=shown, id=self._last_id, format=format))
+        self._queue.put(packet)

@@ -43,6 +43,7 @@ class Packet(NamedTuple):
     format: VideoFormat | None = None
     hidden: bool = False  # later frames need it, but the file's edit list cuts it: it has no result
     damaged: bool = False  # the demuxer knows that some of it is missing
+    arrived: float = math.inf  # when a live packet reached this host, by the monotonic clock
     # Only a few of the codecs that are not served need these two, such as PNG and 8-bit video.
     key: bool = False
     palette: bytes = b""  # in a packet that sets or changes it
