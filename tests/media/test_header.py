@@ -57,6 +57,29 @@ def test_a_jpegs_header_reads_as_in_pillow(jpeg, trailer):
     assert read_header(file + trailer) == Header("JPEG", *image.size, orientation, plain)
 
 
+@settings(deadline=None, max_examples=100)
+@given(st.data())
+def test_a_jpegs_header_does_not_depend_on_the_file_before_it(data):
+    whole, unrelated = (encode(cases.face(), size=(side, side)) for side in (32, 48))
+    scan = whole.index(b"\xff\xda")
+
+    def damaged():
+        at, byte = data.draw(st.integers(scan, scan + 20)), data.draw(st.sampled_from(b"\0\1\3"))
+        file = data.draw(st.sampled_from([whole, whole[:at] + bytes([byte]) + whole[at + 1 :]]))
+        return data.draw(st.sampled_from([file, file[:at], file[:-2] + bytes(9)]))
+
+    def read_after(earlier, file):
+        for each in (earlier, file):
+            try:
+                outcome = read_header(each)
+            except BadImage as error:
+                outcome = str(error)
+        return outcome
+
+    file = damaged()
+    assert read_after(damaged(), file) == read_after(unrelated, file)
+
+
 @settings(deadline=None, max_examples=15)
 @given(jpegs())
 def test_a_jpeg_cut_at_any_byte_of_its_header_is_refused(jpeg):
