@@ -15,7 +15,8 @@ MAX_DETECTIONS = 10_000
 MAX_TILE = 1_000_000  # no image has a longer side
 _LEAST_IOU = 1e-30  # suppresses at any overlap, as an IoU of 0 would
 # Corners are rounded to a tenth of a pixel, and scores to six places: the rest is float32's noise.
-_UNITS = np.array([10, 10, 10, 10, 1e6, 1])
+# It has a row for each detection, since broadcasting one would take longer than dividing does.
+_UNITS = np.tile([10, 10, 10, 10, 1e6, 1], (MAX_DETECTIONS, 1))
 
 Box = tuple[float, float, float, float]
 
@@ -118,13 +119,12 @@ class Answer:
     ) -> "Answer":
         """Filter a backend's rows as the query asks, and scale their corners to pixels."""
         # A box that lay outside the image has been clipped to nothing.
-        has_extent = rows[:, 2:4] > rows[:, :2]
-        if 0 in has_extent.tobytes():  # On so few rows, this is several times faster than `all`.
-            rows = rows[has_extent.all(axis=1)]
+        if _has_empty_box(rows):
+            rows = rows[(rows[:, 2:4] > rows[:, :2]).all(axis=1)]
         if query.labels:
             rows = rows[np.isin(rows[:, 5], query.class_ids(model))]
-        scaled = rows[: query.max_detections] * _scales(width, height)
-        return cls(model, width, height, np.rint(scaled) / _UNITS)
+        scaled = np.rint(rows[: query.max_detections] * _scales(width, height))
+        return cls(model, width, height, scaled / _UNITS[: len(scaled)])
 
     def detections(self) -> list[Detection]:
         labels, new = self.model.labels, tuple.__new__  # This skips a Python call for each box.
@@ -139,8 +139,8 @@ class Answer:
     def to_json(self) -> dict[str, Any]:
         labels = self.model.labels
         detections = [
-            {"label": labels[int(r[5])], "class_id": int(r[5]), "score": r[4], "box": r[:4]}
-            for r in self.rows.tolist()
+            {"label": labels[id := int(c)], "class_id": id, "score": score, "box": [x1, y1, x2, y2]}
+            for x1, y1, x2, y2, score, c in self.rows.tolist()
         ]
         if self.track_ids:
             for detection, track_id in zip(detections, self.track_ids, strict=True):
@@ -153,7 +153,14 @@ class Answer:
         }
 
 
+def _has_empty_box(rows: NDArray[np.float32]) -> bool:
+    """On so few rows, NumPy compares all of the numbers much sooner than some of the columns."""
+    numbers = rows.ravel()
+    grows = (numbers[2:] > numbers[:-2]).tobytes()
+    return 0 in grows[0::6] or 0 in grows[1::6]
+
+
 @lru_cache(256)
 def _scales(width: int, height: int) -> NDArray[np.float64]:
     """Return what turns each column of a backend's row into `_UNITS`."""
-    return _UNITS * (width, height, width, height, 1, 1)
+    return np.multiply(_UNITS[0], (width, height, width, height, 1, 1))
