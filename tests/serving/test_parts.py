@@ -17,11 +17,24 @@ from typer.main import get_command
 from detectd.cli import app
 from detectd.errors import Overloaded, TooLarge
 from detectd.host import resources
-from detectd.media.frames import Payload
+from detectd.media.frames import FRAME, Payload
 from detectd.runtime.interface import Outcome
 from detectd.serving import admission, control, policy, sizing, supervisor
 from detectd.serving.admission import AdmissionQueue
-from detectd.serving.arena import LOST, PAGE, PINNED_PAGES, REGION_PAGES, USUAL_PAGES, Arena
+from detectd.serving.arena import (
+    EXPIRED,
+    LOST,
+    PAGE,
+    PINNED_PAGES,
+    REGION_PAGES,
+    REPLY,
+    SLOT,
+    SLOT_STRUCT,
+    TICKET,
+    UNSENT,
+    USUAL_PAGES,
+    Arena,
+)
 from detectd.serving.batch_metrics import BatchMetrics
 from detectd.serving.batcher import Batcher
 from detectd.serving.budget import Budget
@@ -53,6 +66,7 @@ class Echo:
 
 
 SERVED = control.Served(0, Echo.info, "echo", "echo", 4, 64, ROWS, 0)
+PAYLOAD = Payload(b"abc", 1, 1, False, 1, (1, 1))
 
 
 def descriptors(queue=None):
@@ -62,7 +76,7 @@ def descriptors(queue=None):
 
 
 async def ask(dispatcher, route, width):
-    payload = Payload(b"abc", width, 1, False, 1, (width, 1))
+    payload = PAYLOAD._replace(width=width, upright=(width, 1))
     return await dispatcher.result(await dispatcher.send(route, payload, 0.5, np.inf))
 
 
@@ -113,6 +127,48 @@ def test_busy_lanes_wait_for_larger_batches_and_each_front_end_gets_its_own_rows
             assert not thread.is_alive()
 
     asyncio.run(scenario())
+
+
+def test_a_lone_ticket_is_written_at_once_and_those_of_a_burst_together():
+    async def scenario():
+        (reader, writer), replies = os.pipe(), os.pipe()
+        dispatcher = Dispatcher(Arena(1), 0, replies[0])
+        dispatcher.update(control.Routes({0: (SERVED,)}), descriptors(writer))
+        (route,) = dispatcher.routes["echo"]
+
+        async def written_at_once(images):
+            tickets = [await dispatcher.send(route, PAYLOAD, 0.5, np.inf) for _ in range(images)]
+            written = len(tickets) - len(route.outbox)
+            await asyncio.sleep(0)
+            assert np.frombuffer(os.read(reader, 1000), TICKET).tolist() == tickets
+            os.write(replies[1], np.array([(ticket, 0) for ticket in tickets], REPLY))
+            await asyncio.wait(map(dispatcher.future, tickets))
+            return written
+
+        return [await written_at_once(images) for images in (1, 1, 1, 2, 2, 2, 1, 1)]
+
+    assert asyncio.run(scenario()) == [0, 1, 1, 1, 0, 0, 0, 1]
+
+
+def test_lone_images_fail_with_a_status_when_the_queue_is_full_or_closed():
+    async def scenario():
+        _reader, writer = os.pipe2(os.O_NONBLOCK)
+        os.write(writer, bytes(16 * MB))
+        dispatcher = Dispatcher(Arena(1), 0, os.pipe()[0])
+        dispatcher.update(control.Routes({0: (SERVED,)}), descriptors(writer))
+        (route,) = dispatcher.routes["echo"]
+        assert [await ask(dispatcher, route, 1) for _ in range(3)] == [EXPIRED] * 3
+        dispatcher.update(control.Routes({0: ()}), [])
+        assert await ask(dispatcher, route, 1) == UNSENT
+
+    asyncio.run(scenario())
+
+
+def test_a_slot_is_packed_as_numpy_reads_it():
+    values = range(1, 4 + len(FRAME.names))
+    packed = SLOT_STRUCT.pack(*values).ljust(SLOT.itemsize, b"\0")
+    ((*fields, frame),) = np.frombuffer(packed, SLOT).tolist()
+    assert [*fields, *frame] == list(values)
 
 
 def test_one_workers_death_loses_only_its_own_images():

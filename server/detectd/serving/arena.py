@@ -10,6 +10,7 @@ the run belongs to the worker. The pipes order those writes, so the memory needs
 import fcntl
 import mmap
 import os
+import struct
 from contextlib import suppress
 
 import numpy as np
@@ -37,6 +38,9 @@ SLOT = np.dtype(
     ]
 )
 
+# It writes a slot's fields, and then its frame's, in less time than NumPy takes.
+SLOT_STRUCT = struct.Struct("Qdd" + "".join(FRAME[name].char for name in FRAME.names or ()))
+
 # A ticket is a serial number, with the page in its low bits.
 TICKET = np.dtype(np.uint64)
 PAGE_BITS = 20
@@ -58,7 +62,8 @@ class Arena:
         self.fd = fd
         self.bytes = mmap.mmap(fd, 0)
         self.address = np.frombuffer(self.bytes, np.uint8).ctypes.data
-        self.slots = np.frombuffer(self.bytes, SLOT, offset=pages * PAGE)
+        self.slot_bytes = memoryview(self.bytes)[pages * PAGE :]
+        self.slots = np.frombuffer(self.slot_bytes, SLOT)
 
     def rows(self, max_rows: int) -> NDArray[np.float32]:
         """Return a [page, row, 6] view, with the answer of the run that starts at each page."""

@@ -9,9 +9,9 @@ import select
 import socket
 import struct
 import time
+from array import array
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,8 @@ from detectd.serving.arena import (
     REGION_PAGES,
     REPLY,
     ROW_BYTES,
+    SLOT,
+    SLOT_STRUCT,
     TICKET,
     UNSENT,
     Arena,
@@ -35,6 +37,7 @@ from detectd.serving.heap import Heap
 from detectd.tiling import Crop
 
 _REPLY = struct.Struct("Qq")
+_MOST_REPLY_BYTES = REGION_PAGES * REPLY.itemsize
 _ATOMIC_TICKETS = select.PIPE_BUF // TICKET.itemsize
 
 RowsOrStatus = NDArray[np.float32] | int  # The status is UNDECODED, EXPIRED, LOST or UNSENT.
@@ -51,9 +54,25 @@ class Route:
         self.stream_socket = socket.socket(fileno=stream_socket)
         self.stream_socket.setblocking(False)
         self.rows = arena.rows(served.max_rows)
-        self.outbox: list[int] = []  # These tickets are yet to be written to the queue.
+        self.name = served.info.name
+        # GPUs copy aligned memory faster, and an image follows its rows.
+        self.rows_size = math.ceil(served.max_rows * ROW_BYTES / 256) * 256
+        self.outbox = array(TICKET.char)  # These tickets are yet to be written to the queue.
         self.images = 0  # This front end has so many images queued or running on the route.
         self.stalled = False
+        self.lone = False  # Whether the latest image found none of the others on the route.
+
+    def write(self, tickets: "array[int]") -> int | None:
+        """Put the tickets in the queue, or return the status with which they fail."""
+        if self.queue is None:
+            return UNSENT
+        try:
+            os.write(self.queue, tickets)
+        except BlockingIOError:
+            return EXPIRED
+        except BrokenPipeError:
+            pass  # The worker has died. `Dispatcher.update` will fail these tickets.
+        return None
 
     def close(self) -> None:
         """Once all front ends have done this, the worker finishes the queue and frees the model."""
@@ -63,17 +82,12 @@ class Route:
         self.stream_socket.close()
 
 
-class _InFlight(NamedTuple):
-    route: Route
-    result: asyncio.Future[RowsOrStatus]
-    run: int  # This is the first page of its run, which tiles share.
-
-
 class Dispatcher:
     def __init__(self, arena: Arena, region: int, replies: int) -> None:
         self.routes: dict[str, list[Route]] = {}
         self._arena, self._heap, self._replies = arena, Heap(region), replies
-        self._sent: dict[int, _InFlight] = {}
+        # Each ticket has a route, a result, and the first page of its run, which tiles share.
+        self._sent: dict[int, tuple[Route, asyncio.Future[RowsOrStatus], int]] = {}
         # They start at random, since the pipes may still hold tickets of a front end that died.
         self._serials = itertools.count(1 + random.getrandbits(42))
         self._loop = asyncio.get_running_loop()
@@ -84,11 +98,17 @@ class Dispatcher:
         self, route: Route, payload: Payload, threshold: float, deadline: float, iou: float = 0.0
     ) -> int:
         """Queue an image, once there is room for it. Pass the ticket straight to `result`."""
-        rows_size = route.served.max_rows * ROW_BYTES
-        rows_size += -rows_size % 256  # GPUs copy aligned memory faster.
-        page = await self._heap.allocate(rows_size + len(payload.data), route.served.info.name)
-        start = self._copy(payload, page * PAGE + rows_size)
-        return self._queue(route, page, page, deadline, payload.frame(start, threshold, iou))
+        page = await self._heap.allocate(route.rows_size + len(payload.data), route.name)
+        start = self._copy(payload, page * PAGE + route.rows_size)
+        ticket = self._queue(route, page, page, deadline, payload.frame(start, threshold, iou))
+        # One write takes all the tickets of this turn of the event loop. But if images have been
+        # coming one at a time, there will be no others to wait for.
+        was_lone, route.lone = route.lone, route.images == 1
+        if was_lone and route.lone and route.write(route.outbox) is None:
+            route.outbox.pop()
+        elif len(route.outbox) == 1:
+            self._loop.call_soon(self._flush, route)
+        return ticket
 
     async def send_crops(
         self,
@@ -100,11 +120,12 @@ class Dispatcher:
         iou: float,
     ) -> list[int]:
         """Queue a ticket for each crop. One run holds the rows of each in turn, then the file."""
-        step = math.ceil(route.served.max_rows * ROW_BYTES / PAGE)
+        step = math.ceil(route.rows_size / PAGE)
         rows_size = len(crops) * step * PAGE
-        run = await self._heap.allocate(rows_size + len(jpeg.data), route.served.info.name)
+        run = await self._heap.allocate(rows_size + len(jpeg.data), route.name)
         self._heap.share(run, len(crops))
         start = self._copy(jpeg, run * PAGE + rows_size)
+        self._loop.call_soon(self._flush, route)
         return [
             self._queue(route, run, page, deadline, jpeg.frame(start, threshold, iou, crop))
             for page, crop in zip(itertools.count(run, step), crops)
@@ -112,14 +133,15 @@ class Dispatcher:
 
     async def result(self, ticket: int) -> RowsOrStatus:
         try:
-            return await self._sent[ticket].result
+            return await self.future(ticket)
         except asyncio.CancelledError:
             self.abandon(ticket)
             raise
 
     def future(self, ticket: int) -> asyncio.Future[RowsOrStatus]:
         """Use this in place of `result` to await the rows later. The caller must `abandon` it."""
-        return self._sent[ticket].result
+        _, result, _ = self._sent[ticket]
+        return result
 
     def abandon(self, ticket: int) -> None:
         """Have the worker drop the image, if it is still queued. Its pages are in use till then."""
@@ -145,8 +167,8 @@ class Dispatcher:
             self._flush(route)
 
         self._read_replies()  # A worker may have answered some images just before it died.
-        for ticket, sent in list(self._sent.items()):
-            if sent.route.worker not in message.workers:
+        for ticket, (route, _, _) in list(self._sent.items()):
+            if route.worker not in message.workers:
                 self._finish(ticket, LOST)
 
     def _copy(self, payload: Payload, start: int) -> int:
@@ -155,35 +177,28 @@ class Dispatcher:
 
     def _queue(self, route: Route, run: int, page: int, deadline: float, frame: Any) -> int:
         ticket = next(self._serials) << PAGE_BITS | page
-        self._arena.slots[page] = ticket, time.monotonic(), deadline, frame
-        self._sent[ticket] = _InFlight(route, self._loop.create_future(), run)
+        slots, now = self._arena.slot_bytes, time.monotonic()
+        SLOT_STRUCT.pack_into(slots, page * SLOT.itemsize, ticket, now, deadline, *frame)
+        self._sent[ticket] = route, self._loop.create_future(), run
         route.images += 1
-        if not route.outbox:  # One write takes all the tickets of this turn of the event loop.
-            self._loop.call_soon(self._flush, route)
         route.outbox.append(ticket)
         return ticket
 
     def _flush(self, route: Route) -> None:
         while tickets := route.outbox[:_ATOMIC_TICKETS]:
             del route.outbox[:_ATOMIC_TICKETS]
-            failure = UNSENT
-            if route.queue is not None:
-                try:
-                    os.write(route.queue, struct.pack(f"{len(tickets)}Q", *tickets))
-                    continue
-                except BrokenPipeError:
-                    continue  # The worker has died. `update` will fail these tickets.
-                except BlockingIOError:
-                    failure = EXPIRED
-            for ticket in tickets:
-                self._finish(ticket, failure)
+            if (failure := route.write(tickets)) is not None:
+                for ticket in tickets:
+                    self._finish(ticket, failure)
 
     def _read_replies(self) -> None:
-        with suppress(BlockingIOError):
-            data = os.read(self._replies, REGION_PAGES * REPLY.itemsize)
-            for ticket, count in _REPLY.iter_unpack(data):
-                if ticket in self._sent:
-                    self._finish(ticket, count)
+        try:
+            data = os.read(self._replies, _MOST_REPLY_BYTES)
+        except BlockingIOError:
+            return
+        for ticket, count in _REPLY.iter_unpack(data):
+            if ticket in self._sent:
+                self._finish(ticket, count)
 
     def _finish(self, ticket: int, count: int) -> None:
         route, result, run = self._sent.pop(ticket)

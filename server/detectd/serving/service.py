@@ -60,6 +60,8 @@ class Service:
         self.garbage = Collector()
         self._dispatcher, self._table = dispatcher, table
         self._queues: dict[str, AdmissionQueue] = {}
+        self._capacities: dict[str, int] = {}
+        self._max_bytes, self._max_pixels = self.settings.max_body_bytes, self.settings.max_pixels
         self._timeout = SharedTimeout(self.settings.request_timeout)
         self._changed = asyncio.Event()
 
@@ -111,8 +113,7 @@ class Service:
 
     def capacity(self, name: str | None = None) -> int:
         """Return how many images in flight keep this model's lanes busy."""
-        served = self.served[self.model(name).name]
-        return min(2 * served.lanes * served.max_batch, self.settings.max_queue)
+        return self._capacities[self.model(name).name]
 
     def authorize(self, key: str | None) -> None:
         expected = self.settings.api_key
@@ -126,30 +127,31 @@ class Service:
         A full queue refuses the image, unless `wait` is set: then the image waits for a place.
         """
         model = self.model(query.model)
+        name = model.name
         if query.labels:
             query.class_ids(model)
         inspected = self._inspect(image)
         crops: Sequence[Crop] = ()
-        tiles, admitted = 0, self._queues[model.name]
+        tiles, admitted = 0, self._queues[name]
         if query.tile:
             most = min(MAX_TILES, self.settings.max_queue - 1)
             crops = crops_for(*inspected.size, query.tile, most)
             tiles = len(crops[1:])
         if not wait:
-            if model.name not in self._dispatcher.routes:
+            if name not in self._dispatcher.routes:
                 raise Unavailable("the worker is restarting; try again when /readyz answers 200")
-            admitted.check(self.capacity(model.name), tiles)
+            admitted.check(self._capacities[name], tiles)
             if len(self.models) > 1 and self.uploads.complete.exhausted and _is_large(image):
                 admitted.check_not_slow()
 
         place, abandoned = admitted.join(), False
-        depth = self._table[metrics.QUEUE_DEPTH, model.name]
+        depth = self._table[metrics.QUEUE_DEPTH, name]
         depth.add(1 + tiles)
         try:
             places = admitted.places_for_tiles(tiles) if tiles else admitted.places
             with self._timeout:
                 async with places:
-                    return await self._answer(model.name, inspected, query, crops)
+                    return await self._answer(name, inspected, query, crops)
         except TimeoutError:
             timeout = self.settings.request_timeout
             raise Overloaded(
@@ -182,6 +184,10 @@ class Service:
         self._dispatcher.update(routes, fds)
         self.served = {served.info.name: served for served in routes.models}
         self.models = {name: served.info for name, served in self.served.items()}
+        self._capacities = {
+            name: min(2 * served.lanes * served.max_batch, self.settings.max_queue)
+            for name, served in self.served.items()
+        }
         self.failures, self.loaded = routes.failures, True
         for name in self.models.keys() - self._queues.keys():
             timeout, places = self.settings.request_timeout, self.settings.max_queue
@@ -199,10 +205,10 @@ class Service:
 
     def _inspect(self, image: Image) -> InputImage:
         if isinstance(image, bytes):
-            if len(image) > self.settings.max_body_bytes:
-                raise too_large(self.settings.max_body_bytes)
-            return InputImage(image, read_header(image, self.settings.max_pixels))
-        if image.ndim >= 2 and image.shape[0] * image.shape[1] > self.settings.max_pixels:
+            if len(image) > self._max_bytes:
+                raise too_large(self._max_bytes)
+            return InputImage(image, read_header(image, self._max_pixels))
+        if image.ndim >= 2 and image.shape[0] * image.shape[1] > self._max_pixels:
             limit = self.settings.max_megapixels
             raise TooLarge(f"the image is over the limit of {limit:g} megapixels; scale it down")
         return InputImage(image, None)
@@ -220,7 +226,7 @@ class Service:
             while not (routes := dispatcher.routes.get(name)):
                 self.model(name)
                 await self.changed()
-            route = min(routes, key=_LEAST_BUSY)
+            route = min(routes, key=_LEAST_BUSY) if len(routes) > 1 else routes[0]
             model = route.served.info
             threshold, iou = query.threshold_for(model), query.iou_for(model)
 

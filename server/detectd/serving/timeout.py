@@ -15,15 +15,17 @@ class SharedTimeout:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._deadlines: dict[Any, float] = {}
+        # Without being told the loop, `current_task` makes a system call to find it.
+        self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> None:
-        self._deadlines[asyncio.current_task()] = time.monotonic() + self._seconds
+        self._deadlines[asyncio.current_task(self._loop)] = time.monotonic() + self._seconds
         if not self._timer:
             self._expire()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        task: Any = asyncio.current_task()
+        task: Any = asyncio.current_task(self._loop)
         expired = self._deadlines.pop(task, None) is None
         # If the task was also cancelled by someone else, that cancellation stands.
         if expired and not task.uncancel() and kind is asyncio.CancelledError:
@@ -33,7 +35,7 @@ class SharedTimeout:
         self._timer = None
         for task, deadline in list(self._deadlines.items()):
             if (left := deadline - time.monotonic()) > 0:
-                self._timer = asyncio.get_running_loop().call_later(left, self._expire)
+                self._timer = self._loop.call_later(left, self._expire)
                 return
             del self._deadlines[task]
             task.cancel()
