@@ -89,6 +89,8 @@ def model_config(model: ModelInfo) -> dict[str, Any]:
 
 def query_of(model: ModelInfo, parameters: Mapping[str, Any]) -> Query:
     """Unknown parameters are ignored, because clients add their own, such as `priority`."""
+    if not parameters:
+        return _cached_query(model.name)
     known = {name: value for name, value in parameters.items() if name in _PARAMETERS}
     short = all(len(str(value)) <= 1024 for value in known.values())
     return (_cached_query if short else _query)(model.name, **known)

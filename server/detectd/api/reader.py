@@ -8,6 +8,8 @@ from collections import deque
 _MIN_BYTES_PER_SECOND = 8 << 10
 _SMALL_BYTES = 1024
 
+Buffer = bytes | memoryview
+
 
 class Reader:
     """Like asyncio's StreamReader, but it keeps chunks as they came, and copies none to buffer it.
@@ -68,6 +70,14 @@ class Reader:
             await self._wait()
         return self._consume(most)
 
+    async def read_view(self, most: int) -> memoryview:
+        """Act as `read` does, with no copy. A view holds its whole chunk, so do not keep it."""
+        while not self._chunks:
+            await self._wait()
+        view = memoryview(self._chunks[0])[self._offset : self._offset + most]
+        self._advance(len(view))
+        return view
+
     async def read_exactly(self, size: int) -> bytes:
         data = self._consume(size) if self._chunks else b""
         if len(data) == size:
@@ -103,12 +113,14 @@ class Reader:
         return self._readable
 
     def _consume(self, most: int) -> bytes:
-        chunk = self._chunks[0]
-        data = chunk[self._offset : self._offset + most]
-        self._offset += len(data)
-        self.buffered -= len(data)
-        if self._offset == len(chunk):
+        data = self._chunks[0][self._offset : self._offset + most]
+        self._advance(len(data))
+        return data
+
+    def _advance(self, size: int) -> None:
+        self._offset += size
+        self.buffered -= size
+        if self._offset == len(self._chunks[0]):
             self._chunks.popleft()
             self._offset = 0
-        self._on_consumed(len(data))
-        return data
+        self._on_consumed(size)

@@ -9,13 +9,14 @@ from itertools import islice
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
+from detectd.protos import wire
+
 MAX_FIELDS = 10_000
 _HARMLESS_BYTES = 256 << 10
-_VARINT, _DELIMITED = 0, 2  # These are protobuf's wire types.
-_FIXED_BYTES = {1: 8, 5: 4}
+_FIXED_BYTES = {wire.FIXED_64: 8, wire.FIXED_32: 4}
 
 
-def has_too_many_fields(data: bytes, descriptor: Descriptor) -> bool:
+def has_too_many_fields(data: bytes | memoryview, descriptor: Descriptor) -> bool:
     """Nested fields count, and so does each dimension of a tensor, but not its elements."""
     if len(data) <= _HARMLESS_BYTES:
         return False
@@ -29,9 +30,9 @@ def _fields(data: memoryview, descriptor: Descriptor) -> Iterator[bool]:
         key, data = _varint(data)
         number, kind = divmod(key, 8)
         size = _FIXED_BYTES.get(kind, 0)
-        if kind == _VARINT:
+        if kind == wire.VARINT:
             _, data = _varint(data)
-        elif kind == _DELIMITED:
+        elif kind == wire.DELIMITED:
             size, data = _varint(data)
             if field := descriptor.fields_by_number.get(number % (1 << 29)):
                 if field.message_type:

@@ -13,7 +13,7 @@ from grpc import StatusCode
 from detectd.api import failures
 from detectd.api.grpc import http2
 from detectd.api.inflate import ENCODINGS, Inflater
-from detectd.api.reader import Reader
+from detectd.api.reader import Buffer, Reader
 from detectd.errors import BadRequest, DetectdError
 from detectd.protos.codes import code_of
 from detectd.serving.uploads import UNCOUNTED_BYTES, Upload
@@ -64,7 +64,7 @@ class GrpcCall(Reader):
         self.interrupted.set()
         self.feed_eof(discard=True)
 
-    async def receive(self, limit: int, upload: Upload | None = None) -> bytes | None:
+    async def receive(self, limit: int, upload: Upload | None = None) -> Buffer | None:
         """Return the next message, or None after the last. A large one goes through `upload`."""
         started = False
         try:
@@ -75,8 +75,11 @@ class GrpcCall(Reader):
             compressed, length = _PREFIX.unpack(await self.read_exactly(_PREFIX.size))
             if length > limit:
                 raise _too_large(limit)
-            if not compressed and length <= min(self.buffered, UNCOUNTED_BYTES):
-                return await self.read_exactly(length)
+            if not compressed and 0 < length <= min(self.buffered, UNCOUNTED_BYTES):
+                first = await self.read_view(length)
+                if rest := length - len(first):
+                    return b"".join((first, await self.read_exactly(rest)))
+                return first
             return await self._receive_in_pieces(length, compressed, limit, upload)
         except EOFError:
             if started and not self.cut_short:
@@ -142,7 +145,7 @@ class GrpcCall(Reader):
             raise Refusal(StatusCode.UNIMPLEMENTED, 415, cause)
         inflater, memory, size = Inflater() if compressed else None, io.BytesIO(), 0
         while length:
-            data = await self.read(length)
+            data = await self.read_view(length)
             length -= len(data)
             self.extend_timeout(len(data))
             for piece in inflater.feed(data, not length) if inflater else (data,):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import lru_cache
 from typing import Any
 
 import cv2
@@ -11,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detectd import protos
+from detectd.api.grpc import results
 from detectd.api.grpc.call import GrpcCall
 from detectd.api.grpc.rpcs import Received, Recorded, Replies, Rpcs
 from detectd.api.grpc.stream import NewestFirst, in_order
-from detectd.api.grpc.video import error_message, video_replies
+from detectd.api.grpc.video import video_replies
 from detectd.detection import Answer, Query
 from detectd.errors import BadImage, BadRequest, DetectdError
 from detectd.serving.service import Image, Service
@@ -29,15 +31,15 @@ _FORMATS = {
     pb.Pixels.GRAY: (1, cv2.COLOR_GRAY2RGB),
 }
 _DEFAULT = Query()
+_cached_query = lru_cache(256)(Query)  # A client sends the same parameters with every frame.
 
 
 def rpcs(service: Service) -> Rpcs:
     rpc = Rpcs(service, pb.DESCRIPTOR.services_by_name["Detector"])
 
     @rpc.unary("Detect", protocol="grpc")
-    async def detect(frame: Any) -> Any:
-        answer = await service.detect(_image(frame), _query(frame))
-        return pb.Result(id=frame.id, **answer.to_json())
+    async def detect(frame: Any) -> bytes:
+        return results.found(frame.id, await service.detect(_image(frame), _query(frame)))
 
     @rpc.unary("ListModels")
     async def list_models(_: Any) -> Any:
@@ -86,17 +88,8 @@ class _ImageStream:
 
     async def reply(self, request: Received) -> bytes:
         frame = request.message
-        if not frame.live:
-            return (await self._result(request)).SerializeToString()
-        if not await self._turn.acquire():
-            return pb.Result(id=frame.id, dropped=True).SerializeToString()
-        try:
-            return (await self._result(request)).SerializeToString()
-        finally:
-            self._turn.release()
-
-    async def _result(self, request: Received) -> Any:
-        frame = request.message
+        if (live := frame.live) and not await self._turn.acquire():
+            return results.dropped(frame.id)
         try:
             with Recorded(self._service, "grpc_stream", self._call):
                 if request.error:
@@ -105,9 +98,12 @@ class _ImageStream:
                     answer = await self._track(self._tracker, frame)
                 else:
                     answer = await self._service.detect(_image(frame), _query(frame), wait=True)
-                return pb.Result(id=frame.id, **answer.to_json())
+                return results.found(frame.id, answer)
         except DetectdError as error:
-            return pb.Result(id=frame.id, error=error_message(error))
+            return results.failed(frame.id, error)
+        finally:
+            if live:
+                self._turn.release()
 
     async def _track(self, tracker: Tracker, frame: Any) -> Answer:
         """Each frame waits for the task of the one before it, so the tracker sees them in order."""
@@ -137,10 +133,11 @@ def _image(frame: Any) -> Image:
 
 
 def _query(frame: Any) -> Query:
-    return Query(
-        frame.model or None,
+    model, labels = frame.model, frame.labels
+    return (Query if labels or len(model) > 1024 else _cached_query)(
+        model or None,
         frame.threshold if frame.HasField("threshold") else _DEFAULT.threshold,
-        tuple(frame.labels),
+        tuple(labels) if labels else (),
         frame.max_detections if frame.HasField("max_detections") else _DEFAULT.max_detections,
         frame.iou if frame.HasField("iou") else None,
         frame.tile if frame.HasField("tile") else None,

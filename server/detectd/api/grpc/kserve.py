@@ -10,14 +10,18 @@ from detectd.api.grpc.call import GrpcCall
 from detectd.api.grpc.rpcs import Received, Recorded, Replies, Rpcs
 from detectd.api.grpc.stream import in_order
 from detectd.errors import BadRequest, DetectdError, UnknownModel
+from detectd.protos import wire
 from detectd.serving.service import Service
 
 pb = protos.load("inference")
 PROTOCOL = "kserve_grpc"
 # Triton's clients count a stream's request as answered only when a reply has this mark.
-_FINAL_REPLY = pb.ModelStreamInferResponse(
-    infer_response={"parameters": {"triton_final_response": {"bool_param": True}}}
+_FINAL = pb.ModelInferResponse(
+    parameters={"triton_final_response": {"bool_param": True}}
 ).SerializeToString()
+_ID = pb.ModelInferResponse.ID_FIELD_NUMBER
+_RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_RESPONSE = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
 def rpcs(service: Service) -> Rpcs:
@@ -58,32 +62,31 @@ def rpcs(service: Service) -> Rpcs:
         return pb.RepositoryIndexResponse(models=open_inference.repository_index(service))
 
     @rpc.unary("ModelInfer", protocol=PROTOCOL)
-    async def model_infer(request: Any) -> Any:
-        response = pb.ModelInferResponse(id=request.id)
-        await _infer(service, request, response, wait=False)
-        return response
+    async def model_infer(request: Any) -> bytes:
+        return await _infer(service, request, wait=False)
 
     @rpc.stream("ModelStreamInfer")
     def model_stream_infer(call: GrpcCall, requests: AsyncIterator[Received]) -> Replies:
         async def answer(request: Received) -> bytes:
-            reply = pb.ModelStreamInferResponse.FromString(_FINAL_REPLY)
-            response = reply.infer_response
-            response.id = request.message.id
             try:
                 with Recorded(service, PROTOCOL, call):
                     if request.error:
                         raise request.error
-                    await _infer(service, request.message, response, wait=True)
+                    response = await _infer(service, request.message, wait=True)
+                return wire.delimited(_RESPONSE, _FINAL + response)
             except DetectdError as error:
-                reply.error_message = failures.message(error)
-            return reply.SerializeToString()
+                reply = pb.ModelStreamInferResponse(error_message=failures.message(error))
+                reply.infer_response.MergeFromString(_FINAL)
+                reply.infer_response.id = request.message.id
+                return reply.SerializeToString()
 
         return in_order(service, requests, answer)
 
     return rpc
 
 
-async def _infer(service: Service, request: Any, response: Any, *, wait: bool) -> None:
+async def _infer(service: Service, request: Any, *, wait: bool) -> bytes:
+    """Return the serialized ModelInferResponse."""
     model = open_inference.find_model(service, request.model_name, request.model_version)
     # A message can list thousands of tensors, and one too many is enough to refuse it.
     inputs, outputs = request.inputs[:2], request.outputs[: len(open_inference.OUTPUTS) + 1]
@@ -102,13 +105,18 @@ async def _infer(service: Service, request: Any, response: Any, *, wait: bool) -
     tensors = await open_inference.infer(service, images, query, wait=wait)
 
     names = tuple(wanted or tensors)
-    response.MergeFromString(_description(model.name, names, len(images), query.max_detections))
-    response.raw_output_contents.extend([tensors[name] for name in names])
+    fields = [
+        _description(model.name, names, len(images), query.max_detections),
+        wire.delimited(_ID, request.id.encode()),
+    ]
+    for name in names:
+        fields += wire.delimiter(_RAW_OUTPUT, len(tensors[name])), tensors[name]
+    return b"".join(fields)
 
 
 @lru_cache(256)
 def _description(model: str, outputs: tuple[str, ...], images: int, max_detections: int) -> bytes:
-    """Serialize what a stream's replies have in common. Parsing it is faster than building it."""
+    """Serialize what a stream's replies have in common."""
     described = [open_inference.describe(name, images, max_detections) for name in outputs]
     return pb.ModelInferResponse(
         model_name=model, model_version=open_inference.VERSION, outputs=described

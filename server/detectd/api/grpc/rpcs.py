@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from detectd.api import failures
 from detectd.api.grpc.call import GrpcCall
+from detectd.api.reader import Buffer
 from detectd.errors import BadRequest, DetectdError, Overloaded, TooLarge, Unavailable
 from detectd.protos.codes import MAX_BYTES_KEY
 from detectd.protos.field_count import MAX_FIELDS, has_too_many_fields
@@ -27,7 +28,8 @@ class Received(NamedTuple):
     error: DetectdError | None = None
 
 
-UnaryHandler = Callable[[Any], Awaitable[Any]]  # It takes a message, and returns one.
+Parser = Callable[[Buffer], Received]
+UnaryHandler = Callable[[Any], Awaitable[Any]]  # It returns a message, serialized or not.
 Replies = AsyncGenerator[bytes, None]  # These are serialized messages.
 StreamHandler = Callable[[GrpcCall, AsyncIterator[Received]], Replies]
 
@@ -80,7 +82,7 @@ class Rpcs:
                         reply = await handler(_only(parse, await call.receive(limit, upload)))
                     finally:
                         upload.close()
-                await call.send(reply.SerializeToString())
+                await call.send(reply if isinstance(reply, bytes) else reply.SerializeToString())
 
             self.methods[f"/{self.name}/{name}"] = answer
             return handler
@@ -139,11 +141,11 @@ class Rpcs:
         self._service.authorize(bearer(call.metadata.get("authorization")))
         return self._service.settings.max_body_bytes + _ENVELOPE_BYTES
 
-    def _parser(self, method: MethodDescriptor) -> Callable[[bytes], Received]:
+    def _parser(self, method: MethodDescriptor) -> Parser:
         descriptor = method.input_type
         message_class = message_factory.GetMessageClass(descriptor)
 
-        def parse(data: bytes) -> Received:
+        def parse(data: Buffer) -> Received:
             self._service.garbage.check()
             error: DetectdError
             if has_too_many_fields(data, descriptor):
@@ -160,7 +162,7 @@ class Rpcs:
         return parse
 
 
-def _only(parse: Callable[[bytes], Received], data: bytes | None) -> Any:
+def _only(parse: Parser, data: Buffer | None) -> Any:
     """Return the request of a method that takes one."""
     if data is None:
         raise BadRequest("the call has no message; send one")

@@ -5,11 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-from detectd import protos
-from detectd.api import failures
+from detectd.api.grpc import results
 from detectd.api.grpc.rpcs import Received, Replies
 from detectd.detection import Query
-from detectd.errors import BadRequest, DetectdError
+from detectd.errors import BadRequest
 from detectd.media.video.packets import (
     UNSPECIFIED,
     FrameResult,
@@ -17,10 +16,7 @@ from detectd.media.video.packets import (
     StreamOptions,
     VideoFormat,
 )
-from detectd.protos.codes import code_of
 from detectd.serving.service import Service
-
-pb = protos.load("detectd")
 
 
 async def video_replies(
@@ -29,13 +25,9 @@ async def video_replies(
     """Yield a reply for each frame. `first` is the first message, which `requests` repeats."""
     options = StreamOptions(first.fps if first.HasField("fps") else None, first.live, first.track)
     packets = (_packet(request) async for request in requests)
-    async with aclosing(service.video(packets, query, options)) as results:
-        async for result in results:
-            yield _result(result).SerializeToString()
-
-
-def error_message(error: DetectdError) -> Any:
-    return pb.Error(code=code_of(error).value[0], message=failures.message(error))
+    async with aclosing(service.video(packets, query, options)) as frames:
+        async for frame in frames:
+            yield _reply(frame)
 
 
 def _packet(request: Received) -> Packet:
@@ -59,9 +51,9 @@ def _format(format: Any) -> VideoFormat:
     )
 
 
-def _result(result: FrameResult) -> Any:
-    if result.answer:
-        return pb.Result(id=result.id, time=result.time, **result.answer.to_json())
-    if result.error:
-        return pb.Result(id=result.id, time=result.time, error=error_message(result.error))
-    return pb.Result(id=result.id, time=result.time, dropped=True)
+def _reply(frame: FrameResult) -> bytes:
+    if frame.answer:
+        return results.found(frame.id, frame.answer, frame.time)
+    if frame.error:
+        return results.failed(frame.id, frame.error, frame.time)
+    return results.dropped(frame.id, frame.time)

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import time
-from contextlib import suppress
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
@@ -50,16 +49,11 @@ class Request:
         self._target = b""
         self.headers: dict[bytes, bytes] = {}
         parser = _parse(head, self)
-        version = parser.get_http_version()
-        try:
-            url = httptools.parse_url(self._target)
-        except httptools.HttpParserInvalidURLError:
-            raise BadRequest(_NOT_HTTP) from None
-        if version not in ("1.1", "1.0"):
+        if (version := parser.get_http_version()) not in ("1.1", "1.0"):
             raise BadRequest(_NOT_HTTP)
         self.method: bytes = parser.get_method()
-        self.path = unquote((url.path or b"/").decode(errors="replace"))
-        self.query: bytes = url.query or b""
+        split = _split_target if len(self._target) > 1024 else _split_target_cached
+        self.path, self.query = split(self._target)
         closing = b"close" in self.headers.get(b"connection", b"").lower()
         self.keep_alive = version == "1.1" and not closing
 
@@ -84,12 +78,24 @@ def _parse(head: bytes, callbacks: Request | None) -> httptools.HttpRequestParse
         head = quote(line, safe=_ASCII).encode() + end + headers
     parser = httptools.HttpRequestParser(callbacks)
     try:
-        # Java's client offers HTTP/2 with every request. A server is free to ignore the offer.
-        with suppress(httptools.HttpParserUpgrade):
-            parser.feed_data(head)
+        parser.feed_data(head)
+    except httptools.HttpParserUpgrade:
+        pass  # Java's client offers HTTP/2 with every request. A server is free to ignore that.
     except httptools.HttpParserError as error:
         raise BadRequest(f"the request is malformed ({error}); {_NOT_HTTP}") from None
     return parser
+
+
+def _split_target(target: bytes) -> tuple[str, bytes]:
+    """Return the path and the query string."""
+    try:
+        url = httptools.parse_url(target)
+    except httptools.HttpParserInvalidURLError:
+        raise BadRequest(_NOT_HTTP) from None
+    return unquote((url.path or b"/").decode(errors="replace")), url.query or b""
+
+
+_split_target_cached = lru_cache(256)(_split_target)
 
 
 class BodyReader:
