@@ -10,7 +10,6 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from detectd.compiler.reference import CpuGraph, Reference
 from detectd.errors import BackendError, BadImage, ModelError
 from detectd.host import resources
 from detectd.media.decode import Pixels, decode, fit_pixels
@@ -19,9 +18,8 @@ from detectd.media.header import Header
 from detectd.media.tensors import network_inputs
 from detectd.models.load import load_graph_model
 from detectd.models.model import COUNT, DETECTIONS, Model
-from detectd.runtime.cpu.lazy_boxes import with_lazy_boxes
+from detectd.runtime.cpu.graph import OpenGraph, open_graph
 from detectd.runtime.cpu.profile import LayerProfiler
-from detectd.runtime.cpu.rewrites import rewrite_for_cpu
 from detectd.runtime.interface import UNDECODED, BackendOptions, Decoder, Lane, LayerTime, Outcome
 from detectd.tiling import Crop
 
@@ -65,12 +63,12 @@ class CpuBackend:
         self._models = [replace(each, at_size=None) for each in (model, *sized)]
         # ONNX Runtime's threads take the cores that the lanes leave free.
         threads = max(1, cores - lanes + 1)
-        self._graphs = [_open_graph(each, threads) for each in sized]
-        self._profilers = [self._warm_up(*pair) for pair in zip(self._graphs, sized, strict=True)]
+        opened = [open_graph(each, threads) for each in sized]
+        self._graphs = [each.graph for each in opened]
+        self._profilers = [self._warm_up(*pair) for pair in zip(opened, sized, strict=True)]
         # Each sample of layer times needs new sessions, which cost as much as these just did.
         self.profile_interval = min((time.perf_counter() - start) / _PROFILING_SHARE, 60.0)
-        plugins = (step.plugin for step in self._graphs[0].steps if isinstance(step, Reference))
-        self._ran = ("onnxruntime", *dict.fromkeys(type(plugin).__name__ for plugin in plugins))
+        self._ran = ("onnxruntime", *dict.fromkeys(opened[0].plugins.values()))
 
     @classmethod
     def from_model(cls, model: Model, options: BackendOptions) -> "CpuBackend":
@@ -113,17 +111,17 @@ class CpuBackend:
         for profiler in self._profilers:
             profiler.close()
 
-    def _warm_up(self, graph: CpuGraph, model: Model) -> LayerProfiler:
+    def _warm_up(self, opened: OpenGraph, model: Model) -> LayerProfiler:
         spec = model.info.input
         blank = network_inputs(np.zeros((spec.height, spec.width, 3), np.uint8), spec, 1.0)
         try:
-            self.max_rows: int = graph.run(blank)[DETECTIONS].shape[1]
+            self.max_rows: int = opened.graph.run(blank)[DETECTIONS].shape[1]
         except Exception as error:
             raise ModelError(
                 f"{self.info.name} fails on a {spec.width}x{spec.height} image ({error}); "
                 "check the input's size and channels"
             ) from error
-        return LayerProfiler(graph, blank)
+        return LayerProfiler(opened, blank)
 
     def _pixels(
         self, frame: np.void, outcome: Outcome, decoded: dict[int, Pixels]
@@ -173,10 +171,4 @@ class CpuBackend:
         count = outcome.counts[index] = tensors[COUNT][0]
         rows = outcome.rows[index : index + 1, :count]
         rows[:] = tensors[DETECTIONS][:, :count]
-        spec.unplace(placed)(rows)
-
-
-def _open_graph(model: Model, threads: int) -> CpuGraph:
-    graph = rewrite_for_cpu(model.graph)
-    fixed_size = model.info.input.resize != "mask"
-    return (fixed_size and with_lazy_boxes(graph, threads)) or CpuGraph(graph, threads)
+        spec.unplace(rows, placed)

@@ -18,8 +18,9 @@ from pathlib import Path
 import onnx
 import orjson
 
-from detectd.compiler.reference import CpuGraph, OnnxSession, Reference, Tensors
+from detectd.compiler.reference import OnnxSession, Reference, Tensors
 from detectd.models.graph import layer_of
+from detectd.runtime.cpu.graph import Layers, OpenGraph
 from detectd.runtime.cpu.lazy_boxes import LazyBoxes
 from detectd.runtime.interface import LayerTime, summed
 
@@ -31,8 +32,9 @@ _FUSED_FORWARD = {"Conv", "Gemm", "MatMul"}
 
 
 class LayerProfiler:
-    def __init__(self, graph: CpuGraph, blank: Tensors) -> None:
-        self._graph, self._blank = graph, blank
+    def __init__(self, opened: OpenGraph, blank: Tensors) -> None:
+        self._graph, self._layers, self._plugins = opened
+        self._blank = blank
         self._maker = ThreadPoolExecutor(1, "detectd-profile")
         self._next: Future[dict[int, _Twin]] | None = None
         self._lock = threading.Lock()
@@ -45,7 +47,7 @@ class LayerProfiler:
             self._next = None
             for index, step in enumerate(self._graph.steps):
                 if index in twins:
-                    times += twins.pop(index).measure(tensors)
+                    times += twins.pop(index).measure(tensors, self._layers)
                     continue
                 start = time.perf_counter()
                 step.run(tensors)
@@ -55,7 +57,8 @@ class LayerProfiler:
                 elif isinstance(step, LazyBoxes):
                     times.append(LayerTime(step.layers, False, seconds))
             self._next = self._maker.submit(self._make_twins)
-        return times
+        # A plugin that was spelled out in standard operators is still shown as one.
+        return [row._replace(plugin=row.plugin or row.layers[0] in self._plugins) for row in times]
 
     def close(self) -> None:
         self._maker.shutdown()
@@ -86,7 +89,7 @@ class _Twin:
             [path] = Path(folder).iterdir()
             self.trace = path.open("rb")
 
-    def measure(self, tensors: Tensors) -> list[LayerTime]:
+    def measure(self, tensors: Tensors, layers: Layers) -> list[LayerTime]:
         with self.trace:
             self.session.run(tensors)
             self.session.runtime.end_profiling()
@@ -100,10 +103,12 @@ class _Twin:
             for event in events
             if event["name"].endswith("_kernel_time")
         }
-        return attribute(kernels, self.session.nodes)
+        return attribute(kernels, self.session.nodes, layers)
 
 
-def attribute(kernels: dict[str, float], nodes: Sequence[onnx.NodeProto]) -> list[LayerTime]:
+def attribute(
+    kernels: dict[str, float], nodes: Sequence[onnx.NodeProto], rewritten: Layers
+) -> list[LayerTime]:
     """Turns the seconds of ONNX Runtime's kernels, in running order, into the layers' times.
 
     A kernel is named after a node or its output, plus a suffix. Those that only change a
@@ -121,7 +126,7 @@ def attribute(kernels: dict[str, float], nodes: Sequence[onnx.NodeProto]) -> lis
     owners = _fused_into(nodes, list(seconds))
     for node in nodes:
         if node.name in owners:
-            layers[owners[node.name]].append(layer_of(node.name))
+            layers[owners[node.name]] += rewritten.get(node.name) or [layer_of(node.name)]
     return summed(
         LayerTime(tuple(dict.fromkeys(layers[node_name])), False, duration)
         for node_name, duration in seconds.items()
