@@ -217,7 +217,10 @@ class DetectionOutput(Plugin):
     def _candidates(self, table: Floats, threshold: float) -> tuple[Indices, Indices, Floats]:
         """Return the priors, classes and scores that pass the threshold and top_k, best first."""
         possible = self.possible_priors(table, threshold)
-        scores = _ACTIVATIONS[self.activation](table[possible]).ravel()
+        # As in `possible_priors`, few classes are laid out so that NumPy runs along the priors.
+        few = self.num_classes <= _FEW_CLASSES
+        logits = np.asarray(table.take(possible, axis=0), order="F" if few else "C")
+        scores = _ACTIVATIONS[self.activation](logits).ravel()
         found = np.flatnonzero((scores > threshold) & (scores < np.inf))
         found = found[found % self.num_classes != self.background_label_id]
         found = found[np.argsort(-scores[found], kind="stable")]

@@ -5,11 +5,13 @@ import pickle
 import time
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from detectd.compiler.reference import Tensors
 from detectd.errors import BackendError, BadImage, ModelError
 from detectd.host import resources
 from detectd.media.decode import Pixels, decode, fit_pixels
@@ -86,14 +88,21 @@ class CpuBackend:
             stages=defaultdict(float),
             ran=self._ran,
         )
+        # The whole batch is decoded first, so the decoder and the network evict each other less.
         decoded: dict[int, Pixels] = {}
-        for index, frame in enumerate(frames):
-            if (rgb := self._pixels(frame, outcome, decoded)) is None:
+        pictures = [self._pixels(frame, outcome, decoded) for frame in frames.tolist()]
+        spec, limits = self.info.input, frames[["threshold", "iou"]].tolist()
+        placed = spec.place([(1, 1) if rgb is None else rgb.shape[1::-1] for rgb in pictures])
+        canvases = spec.canvas_index(placed) if len(self._graphs) > 1 else [0] * len(frames)
+        for index, rgb in enumerate(pictures):
+            if rgb is None:
                 continue
             try:
-                self._detect(rgb, frame, outcome, index, profile and not outcome.layers)
+                found = self._detect(rgb, limits[index], canvases[index], outcome, profile)
             except Exception as error:
                 raise BackendError(f"{self.info.name} failed on the CPU: {error}") from error
+            outcome.rows[index], outcome.counts[index] = found[DETECTIONS][0], found[COUNT][0]
+        spec.unplace(placed)(outcome.rows[:, : outcome.counts.max(initial=0)])
         # One image is profiled, and each of the others runs the same layers.
         outcome.layers = [LayerTime(*row[:2], row.seconds * len(frames)) for row in outcome.layers]
         return outcome
@@ -124,13 +133,13 @@ class CpuBackend:
         return LayerProfiler(opened, blank)
 
     def _pixels(
-        self, frame: np.void, outcome: Outcome, decoded: dict[int, Pixels]
+        self, frame: tuple[Any, ...], outcome: Outcome, decoded: dict[int, Pixels]
     ) -> Pixels | None:
         """Returns None for a bad JPEG. The caller then decodes it, and tells the user why it is.
 
         `decoded` keeps each tiled JPEG, by its address, for the batch's other tiles.
         """
-        address, length, width, height, _, _, kind, orientation, *crop = frame.item()
+        address, length, width, height, _, _, kind, orientation, *crop = frame
         data, start = ctypes.string_at(address, length), time.perf_counter()
         if kind == Kind.PIXELS:
             return np.frombuffer(data, np.uint8).reshape(height, width, 3)
@@ -147,15 +156,13 @@ class CpuBackend:
             outcome.stages["decode"] += time.perf_counter() - start
 
     def _detect(
-        self, rgb: Pixels, frame: np.void, outcome: Outcome, index: int, profile: bool
-    ) -> None:
-        spec, stages = self.info.input, outcome.stages
-        start = time.perf_counter()
-        tensors = network_inputs(rgb, spec, frame["threshold"], frame["iou"])
-        placed = spec.place([rgb.shape[1::-1]])
-        canvas = spec.canvas_index(placed)[0] if len(self._graphs) > 1 else 0
+        self, rgb: Pixels, limits: tuple[float, float], canvas: int, outcome: Outcome, profile: bool
+    ) -> Tensors:
+        """Run one image at its threshold and IoU, and add its times to the outcome."""
+        stages, start = outcome.stages, time.perf_counter()
+        tensors = network_inputs(rgb, self.info.input, *limits)
         prepared = time.perf_counter()
-        if profile:
+        if profile and not outcome.layers:
             outcome.layers = self._profilers[canvas].run(tensors)
             stages["network"] += sum(row.seconds for row in outcome.layers[:-1])
             stages["nms"] += outcome.layers[-1].seconds
@@ -168,7 +175,4 @@ class CpuBackend:
             stages["network"] += inferred - prepared
             stages["nms"] += time.perf_counter() - inferred
         stages["preprocess"] += prepared - start
-        count = outcome.counts[index] = tensors[COUNT][0]
-        rows = outcome.rows[index : index + 1, :count]
-        rows[:] = tensors[DETECTIONS][:, :count]
-        spec.unplace(rows, placed)
+        return tensors
