@@ -9,10 +9,11 @@ from onnx import NodeProto
 from detectd.compiler.passes.draft import Draft
 from detectd.compiler.passes.merge_heads import merge_heads
 from detectd.compiler.reference import CpuGraph
-from detectd.models.graph import layer_of
+from detectd.models.graph import ancestors, layer_of
 from detectd.models.model import Model
 from detectd.runtime.cpu.lazy_boxes import with_lazy_boxes
 from detectd.runtime.cpu.rewrites import rewrite_for_cpu
+from detectd.runtime.cpu.winograd import suits_winograd, winograd
 from detectd_plugins import Normalize
 from detectd_plugins.nodes import from_node, is_plugin
 
@@ -36,6 +37,11 @@ def open_graph(model: Model, threads: int) -> OpenGraph:
     draft = Draft(graph)
     for node in [*filter(is_plugin, draft.nodes)]:
         _spell_out_normalize(draft, node)
+    draft.tidy()
+    # The box branches are left as convolutions, since they may have to run on small patches.
+    for node in ancestors(draft.nodes, [graph.graph.node[-1].input[1]])[0]:
+        if suits_winograd(draft, node):
+            winograd(draft, node)
     if lazy := with_lazy_boxes(draft.finish(), threads):
         return OpenGraph(lazy, draft.layers, plugins)
     # A head has too few filters to fill the core's pipelines, so two cost little more than one.

@@ -122,13 +122,16 @@ def attribute(
         if owner := name or owner:
             seconds[owner] += duration
 
-    layers: dict[str, list[str]] = defaultdict(list)
+    # A layer with kernels of its own has one row, shared with all that was fused into them.
+    layers: dict[str, list[str]] = {layer_of(name): [] for name in seconds}
     owners = _fused_into(nodes, list(seconds))
     for node in nodes:
         if node.name in owners:
-            layers[owners[node.name]] += rewritten.get(node.name) or [layer_of(node.name)]
+            layer = layer_of(node.name)
+            row = layer if layer in layers else layer_of(owners[node.name])
+            layers[row] += rewritten.get(node.name) or [layer]
     return summed(
-        LayerTime(tuple(dict.fromkeys(layers[node_name])), False, duration)
+        LayerTime(tuple(dict.fromkeys(layers[layer_of(node_name)])), False, duration)
         for node_name, duration in seconds.items()
     )
 
