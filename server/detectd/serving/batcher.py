@@ -197,6 +197,10 @@ class Batcher:
         for region, count in enumerate(np.bincount(regions.astype(np.intp)).tolist()):
             if count:
                 piece = data[start : start + count * REPLY.itemsize]
-                if _write(self._reply_pipes[region], piece, len(piece)) < 0:
+                if not self._backend.batch_sizes:
+                    # Lanes fill the cores, so the front end will wake on this one. If the GIL were
+                    # still held, every other lane would wait for that front end too.
+                    os.write(self._reply_pipes[region], piece)
+                elif _write(self._reply_pipes[region], piece, len(piece)) < 0:
                     raise OSError(ctypes.get_errno(), "cannot write to a front end")
                 start += len(piece)
