@@ -216,4 +216,6 @@ def _preferred(layer: Geometry, target: Target) -> Tiling:
     # The more filters share a tile of pixels, the fewer times it is read.
     groups = 4 if tiles % 4 == 0 else min(tiles, 2)
     pixels = 128 if tiles >= 4 or (tiles > 1 and layer.window > 1) else 64
-    return Tiling(target, layer, pixels, groups, 1, slab, min(slabs, 3))
+    # Four warpgroups have their multiprocessor to themselves, and so its memory for more slabs.
+    deep = Tiling(target, layer, pixels, groups, 1, slab, min(slabs, 4))
+    return deep if groups == 4 and deep.blocks_per_sm else replace(deep, stages=min(slabs, 3))
