@@ -69,7 +69,6 @@ class Peer(Contender):
             VARIABLE: self.settings.model_dump_json(),
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, reversed(libraries))),
-            "CUDA_DEVICE_MAX_CONNECTIONS": "8",  # CUDA's default, which detectd would raise.
             "OPENBLAS_NUM_THREADS": "1",
             **ultralytics_environment(folder),
         }

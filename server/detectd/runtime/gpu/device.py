@@ -1,7 +1,6 @@
 """Finds the GPUs, refuses those that are too old, and makes a GPU's CUDA context current."""
 
 import ctypes
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,10 +16,6 @@ _OLDEST_CAPABILITY = (7, 5)
 _CUDA_ERROR_NO_DEVICE = 100
 _CU_STREAM_NON_BLOCKING = 1
 _CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY = (75, 76)  # major and minor
-
-# By default CUDA maps all streams onto 8 hardware queues, where ours would wait for each other.
-# The driver reads this variable in cuInit.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 class Card(NamedTuple):
