@@ -11,7 +11,7 @@ from detectd.detection import Query
 from detectd.media.video.decoder import VideoDecoder
 from detectd.media.video.packets import StreamOptions
 from detectd.streams import decoders
-from harness.clips import BT601, BT709, encode_clip, moving_face
+from harness.clips import BT601, BT709, encode_clip, grays, moving_face
 from harness.samples import iou, res10
 from tests.media.sheets import assert_finds_each_face_once, sheet
 from tests.media.video.decoding import decode, decoder_for
@@ -96,7 +96,7 @@ def test_a_camera_crowds_nvdec_by_its_size(size, on_gpu, monkeypatch):
     shared = decoders.Decoders(0, decoders.Limits())
     monkeypatch.setattr(decoders, "_CAMERAS_PER_ENGINE", 0.5 / shared.engines)
     with shared.lease(live=True) as lease, closing(VideoDecoder(lease)) as first:
-        for packet in encode_clip(moving_face(2, *size)):
+        for packet in encode_clip(grays(2, *size)):
             first.decode(packet)
         second = decode(encode_clip(moving_face(2)), shared, live=True)
     assert [frame.on_gpu for frame in second] == [on_gpu] * 2

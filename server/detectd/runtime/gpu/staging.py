@@ -6,6 +6,7 @@ frames are copied there. The tiles of one JPEG share one copy of it.
 """
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,14 +56,15 @@ class Staging:
     """One thread at a time may use it, with the CUDA context current."""
 
     def __init__(self, spec: InputSpec, most: int, buffer: SharedBuffer | None = None) -> None:
-        self._spec, self._slot_size, size = spec, _slot_size(spec), staging_size(spec, most)
+        size = staging_size(spec, most)
         self._table, self._reordered = (cuda.pagelocked_zeros(most, PICTURE) for _ in range(2))
         self._surfaces_written = cuda.Event(cuda.event_flags.DISABLE_TIMING)
         self._claim = ExitStack()
         self.address = self._claim.enter_context((buffer or SharedBuffer()).claim(size))
         self._files = self.address + 2 * _table_size(most)
-        self._slots = self.address + size - self._slot_size * np.arange(most, 0, -1)
-        self._table_bytes, self._plan = self._table.view(np.uint8).data, by_shape(self._make_plan)
+        self._slots = self.address + size - _slot_size(spec) * np.arange(most, 0, -1)
+        self._table_bytes = self._table.view(np.uint8).data
+        self._plan = by_shape(partial(_make_plan, spec, self._slots))
 
         self._copies = np.zeros((3, 1 + most), np.int64)  # targets, sources and sizes
         self._copies[:, 0] = self.address, self._table.ctypes.data, self._table.nbytes
@@ -105,27 +107,6 @@ class Staging:
 
     def close(self) -> None:
         self._claim.close()
-        del self._plan  # It refers to this object, whose pinned memory should be freed at once.
-
-    def _make_plan(self, frames: NDArray[np.void]) -> _Plan:
-        count, kinds = len(frames), frames["kind"]
-        jpeg, starts = kinds == Kind.JPEG.value, starts_a_file(frames)
-        copied = starts | ~jpeg
-        sides = np.array((frames["width"], frames["height"]))
-        sides = np.where(frames["orientation"] > 4, sides[::-1], sides)
-        crops = np.array((frames["crop_width"], frames["crop_height"]))
-        table = np.zeros(count, PICTURE)
-        table["frame"], table["fitted"] = frames, self._slots[:count]
-        table["placed"] = self._spec.place(np.where(crops, crops, sides).T)
-        table["source"] = np.maximum.accumulate(np.arange(count) * copied)
-        return _Plan(
-            table.tobytes(),
-            jpeg,
-            starts,
-            most_bytes=np.where(jpeg, JPEG_BYTES, self._slot_size),
-            copied=None if copied.all() else np.flatnonzero(copied),
-            has_surfaces=bool(kinds.max() == Kind.SURFACE.value),
-        )
 
     def _copy(self, copies: int, stream: int) -> None:
         if self._batched:
@@ -134,3 +115,24 @@ class Staging:
         else:
             for target, source, size in self._copies[:, :copies].T.tolist():
                 enqueue("cuMemcpyAsync", target, source, size, stream, brief=False)
+
+
+def _make_plan(spec: InputSpec, slots: NDArray[np.int64], frames: NDArray[np.void]) -> _Plan:
+    count, kinds = len(frames), frames["kind"]
+    jpeg, starts = kinds == Kind.JPEG.value, starts_a_file(frames)
+    copied = starts | ~jpeg
+    sides = np.array((frames["width"], frames["height"]))
+    sides = np.where(frames["orientation"] > 4, sides[::-1], sides)
+    crops = np.array((frames["crop_width"], frames["crop_height"]))
+    table = np.zeros(count, PICTURE)
+    table["frame"], table["fitted"] = frames, slots[:count]
+    table["placed"] = spec.place(np.where(crops, crops, sides).T)
+    table["source"] = np.maximum.accumulate(np.arange(count) * copied)
+    return _Plan(
+        table.tobytes(),
+        jpeg,
+        starts,
+        most_bytes=np.where(jpeg, JPEG_BYTES, _slot_size(spec)),
+        copied=None if copied.all() else np.flatnonzero(copied),
+        has_surfaces=bool(kinds.max() == Kind.SURFACE.value),
+    )
