@@ -245,9 +245,24 @@ def rt_detr(classes, form="sizes", **options):
     return _set_prediction(net, boxes, scores)
 
 
-def rf_detr(classes, **options):
+def _ranked_queries(net, features, count):
+    """The best cells, each added to a query that was learned for its rank."""
+    cells = net.swap(net.reshape(features, 8, -1))
+    _, best = net.op(
+        "TopK",
+        net.op("ReduceMax", net.dense(cells, 8, 3), axes=[2], keepdims=0),
+        [count],
+        outputs=2,
+    )
+    rows = net.op("Tile", net.op("Unsqueeze", best, [2]), [1, 1, 8])
+    picked = net.op("GatherElements", cells, rows, axis=1)
+    return net.op("Add", picked, net.random.normal(0, 0.7, (1, count, 8)))
+
+
+def rf_detr(classes, ranked=0, **options):
     net = Net(**options)
-    x = _queries(net, net.op("Tanh", net.conv("images", 3, 8, stride=16)))
+    features = net.op("Tanh", net.conv("images", 3, 8, stride=16))
+    x = _ranked_queries(net, features, ranked) if ranked else _queries(net, features)
     reference, change = (net.op(op, net.dense(x, 8, 4)) for op in ("Sigmoid", "Tanh"))
     size = net.columns(reference, 2, 4)
     moved = net.op(

@@ -30,8 +30,11 @@ def lay_out(executable: Executable, batch: int, scratch: Sequence[int]) -> Layou
     written = {name: index for index, step in enumerate(steps) for name in step.outputs}
     last_read = {name: index for index, step in enumerate(steps) for name in step.inputs}
     # The inputs and outputs outlive a run, and so do the tensors that the self-check reads.
-    head = executable.head
-    kept = {*head.inputs, *head.outputs, *(set(executable.tensors) - set(written))}
+    kept = {
+        *executable.checked,
+        *executable.head.outputs,
+        *(set(executable.tensors) - set(written)),
+    }
 
     buffers = [_Buffer(index, size, index, index) for index, size in enumerate(scratch)]
     for name, tensor in executable.tensors.items():

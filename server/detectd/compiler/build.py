@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from detectd.compiler.executable import Executable, PlanStep, Probe
+from detectd.compiler.executable import RANKING, Executable, PlanStep, Probe
 from detectd.compiler.options import CompileOptions
 from detectd.compiler.partition import PluginStep, Segment, plugin_step, split
 from detectd.compiler.passes.dequantize import dequantize
@@ -19,6 +18,7 @@ from detectd.compiler.passes.draft import Draft, is_fused
 from detectd.compiler.passes.fusion import fuse
 from detectd.compiler.passes.merge_heads import merge_heads
 from detectd.compiler.passes.precision import to_half
+from detectd.compiler.probe import draw_picture, make_probe
 from detectd.compiler.tensorrt import LOGGER, RELEASE, RTX, TURING, load_plugins, trt
 from detectd.errors import ModelError
 from detectd.models.model import IMAGE, THRESHOLD, Model
@@ -59,6 +59,7 @@ def build(
     draft = Draft(_with_fixed_size(model))
     # The self-check compares with the graph that is built, which has no quantisation noise.
     reference = draft.finish() if dequantize(draft) else model.graph
+    probe = make_probe(reference, draft, spec)
     half, channels_last = options.precision == "fp16", False
     if options.fuse is not False:
         if half and target and target.architecture >= fused.OLDEST_ARCHITECTURE:
@@ -76,7 +77,6 @@ def build(
         )
     with _progress(f"Building {model.info.name} at {spec.width}x{spec.height} with {RELEASE}"):
         executable = assemble(model, draft, batches, target, inside and not has_fused)
-        probe = _probe(reference, executable)
     if has_fused or (RTX and architecture == TURING):
         executable = replace(executable, architecture=architecture, channels_last=channels_last)
     return replace(executable, precision=options.precision, probe=probe)
@@ -113,7 +113,7 @@ def assemble(
         head=head,
         layers={node.name: (draft.layers[node.name], is_plugin(node)) for node in draft.nodes},
         plugins=tuple(dict.fromkeys(node.op_type for node in draft.nodes if is_plugin(node))),
-        probe=Probe(_picture(spec.width, spec.height), {}),
+        probe=Probe(draw_picture(spec.width, spec.height), {}),
     )
 
 
@@ -132,6 +132,7 @@ def _whole(graph: onnx.ModelProto, head: PluginStep) -> Segment:
     types = tensor_types(graph)
     shown = [name for name in head.inputs if name != THRESHOLD]
     graph.graph.output.extend(declare(name, types[name], free_batch=True) for name in shown)
+    shown += [RANKING] * (RANKING in (value.name for value in graph.graph.output))
     return Segment(graph, tuple(v.name for v in graph.graph.input), (*head.outputs, *shown))
 
 
@@ -171,26 +172,6 @@ def build_plan(
     if plan is None:
         raise ModelError(f"{RELEASE} cannot build the network: {LOGGER.reason()}")
     return PlanStep(bytes(plan), segment.inputs, segment.outputs, segment.inputs + segment.outputs)
-
-
-def _picture(width: int, height: int) -> np.ndarray:
-    """Draw blocks of colour at several scales, so that every feature map has something to see."""
-    random, picture = np.random.default_rng(0), np.zeros((height, width, 3), np.uint8)
-    for side in (7, 31, 97):
-        blocks = random.integers(0, 86, (height // side + 1, width // side + 1, 3), np.uint8)
-        picture += blocks.repeat(side, 0).repeat(side, 1)[:height, :width]
-    return picture
-
-
-def _probe(graph: onnx.ModelProto, executable: Executable) -> Probe:
-    from detectd.compiler.reference import CpuGraph
-    from detectd.media.tensors import network_inputs
-
-    picture = executable.probe.picture
-    names = [name for name in executable.head.inputs if name != THRESHOLD]
-    feeds = network_inputs(picture, executable.info.input, threshold=1.0)
-    ordered = not any(node.op_type == "TopK" for node in graph.graph.node)
-    return Probe(picture, CpuGraph(graph).run(feeds, names), ordered)
 
 
 @contextmanager

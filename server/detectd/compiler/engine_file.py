@@ -86,6 +86,7 @@ def _write(archive: ZipFile, folder: str, executable: Executable, **header: Any)
         "head": _write_step(archive, f"{folder}head", executable.head),
         "probe": list(probe.expected),
         "probe_ordered": probe.ordered,
+        "probe_noise": probe.noise,
     }
     archive.writestr(f"{folder}manifest.json", json.dumps(manifest))
     with archive.open(f"{folder}probe.npz", "w") as member:
@@ -107,7 +108,9 @@ def _read(archive: ZipFile, folder: str) -> Executable:
         },
         steps=[_read_step(archive, step) for step in manifest["steps"]],
         head=_read_plugin(archive, manifest["head"]),
-        probe=Probe(picture, expected, manifest.get("probe_ordered", True)),
+        probe=Probe(
+            picture, expected, manifest.get("probe_ordered", True), manifest.get("probe_noise", 0)
+        ),
         **plain,
     )
 

@@ -10,6 +10,9 @@ from detectd.models.info import ModelInfo
 from detectd_plugins.fused.base import FusedPlugin
 from detectd_plugins.plugin import TensorType
 
+# This output holds the scores that a network's top-k ranks, where the self-check needs them.
+RANKING = "self_check#ranking"
+
 
 @dataclass(frozen=True)
 class PlanStep:
@@ -26,8 +29,9 @@ class Probe:
     """A test picture and the CPU's results for it, which the GPU must reproduce before serving."""
 
     picture: NDArray[np.uint8]  # RGB, the size of the network's input
-    expected: dict[str, NDArray[np.float32]]  # DetectionOutput's inputs, by tensor name
+    expected: dict[str, NDArray[np.float32]]  # by name: DetectionOutput's inputs, and any RANKING
     ordered: bool = True  # False if a top-k in the network decides the order of their rows
+    noise: float = 0  # how far those rows move on the CPU when the picture's lowest bits change
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,11 @@ class Executable:
         """The width and height of the network's input."""
         height, width, _ = self.probe.picture.shape
         return width, height
+
+    @property
+    def checked(self) -> list[str]:
+        """The tensors that the self-check reads."""
+        return [*self.head.inputs, *[RANKING] * (RANKING in self.probe.expected)]
 
     @property
     def fused(self) -> bool:

@@ -44,7 +44,7 @@ def _check_network(executor: Executor, lane: TensorRTLane) -> None:
     executable, head = executor.executable, executor.executable.head
     with _as_request(from_array(executable.probe.picture, executable.info.input)) as frame:
         for count in (executor.max_batch, *executor.buckets[-2::-1]):
-            outcome, tensors = lane.run_and_read(frame.repeat(count), executor, head.inputs)
+            outcome, tensors = lane.run_and_read(frame.repeat(count), executor, executable.checked)
             for image in _distinct_images(tensors):
                 if problem := verify.difference(head.plugin, executable.probe, image):
                     raise Mismatch(executor, f"on the GPU, in a batch of {count}, {problem}")
