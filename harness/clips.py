@@ -4,8 +4,10 @@ import math
 import os
 from contextlib import contextmanager
 from fractions import Fraction
+from queue import SimpleQueue
 
 import av
+import grpc
 import numpy as np
 
 from detectd import protos
@@ -119,3 +121,25 @@ def detect_stream(channel, messages, metadata=()):
     """Start a DetectStream call, which is an iterator of results."""
     method = channel.stream_stream(METHOD, pb.Frame.SerializeToString, pb.Result.FromString)
     return method(iter(messages), timeout=120, metadata=metadata)
+
+
+class OpenStream:
+    """A stream that the test feeds a little at a time."""
+
+    def __init__(self, server):
+        self._channel, self._outbox = grpc.insecure_channel(server.grpc_address), SimpleQueue()
+        self._call = detect_stream(self._channel, iter(self._outbox.get, None))
+
+    def send(self, messages):
+        for message in messages:
+            self._outbox.put(message)
+
+    def receive(self, count):
+        return [next(self._call) for _ in range(count)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._channel.close()
+        self._outbox.put(None)

@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--model", type=Path, default=SHARED_DATA / "onnx/yolo11n.onnx")
     parser.add_argument("--backend", choices=("tensorrt", "cpu"), default="tensorrt")
     parser.add_argument("--cameras", type=int, nargs="+", default=[120])
-    parser.add_argument("--workers-per-gpu", type=int, default=4)
+    parser.add_argument("--workers-per-gpu", type=int)
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the clip for reuse")
     options = parser.parse_args()

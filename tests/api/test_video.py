@@ -3,13 +3,13 @@
 import signal
 from dataclasses import replace
 from functools import cache
-from queue import SimpleQueue
 
 import grpc
 import pytest
 
 from harness.clips import (
     FPS,
+    OpenStream,
     as_messages,
     detect_stream,
     encode_clip,
@@ -39,28 +39,6 @@ def refusal(server, messages):
     with pytest.raises(grpc.RpcError) as caught:
         run(server, messages)
     return caught.value.code(), caught.value.details()
-
-
-class OpenStream:
-    """A stream that the test feeds a little at a time."""
-
-    def __init__(self, server):
-        self._channel, self._outbox = grpc.insecure_channel(server.grpc_address), SimpleQueue()
-        self._call = detect_stream(self._channel, iter(self._outbox.get, None))
-
-    def send(self, messages):
-        for message in messages:
-            self._outbox.put(message)
-
-    def receive(self, count):
-        return [next(self._call) for _ in range(count)]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._channel.close()
-        self._outbox.put(None)
 
 
 @pytest.fixture(scope="module")

@@ -14,24 +14,12 @@ import pytest
 from detectd import Client, Detector, protos
 from harness.server import Server, wait_until
 from harness.wire import Wire, portrait, request, steady_load
-from tests.models.support import TINY_MANIFEST, TINY_SSD, write_model
+from tests.models.support import TINY_SSD, write_model
 from tests.serving import rig
+from tests.serving.reloads import reload, write
 from tests.support import BACKENDS
 
 SMALL = portrait(64, 64)
-
-
-def write(folder, label="cat", settings=""):
-    """A tiny model, whose first label tells which version has answered."""
-    return write_model(folder, manifest=settings + TINY_MANIFEST.replace("cat", label))
-
-
-def reload(server):
-    """Send SIGHUP, wait until the reload has ended, and return whether all of it succeeded."""
-    before = [server.metric("detectd_reloads_total", result=key) for key in ("ok", "failed")]
-    server.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: server.metric("detectd_reloads_total") > sum(before), 300)
-    return server.metric("detectd_reloads_total", result="ok") > before[0]
 
 
 def served(server):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import queue
-import socket
 import threading
 from collections import deque
 from contextlib import suppress
@@ -70,9 +69,8 @@ PAYLOAD = Payload(b"abc", 1, 1, False, 1, (1, 1))
 
 
 def descriptors(queue=None):
-    """A route's queue and its socket for video streams."""
-    with socket.socket(socket.AF_UNIX) as streams:
-        return [os.pipe()[1] if queue is None else os.dup(queue), streams.detach()]
+    """A route's queue."""
+    return [os.pipe()[1] if queue is None else os.dup(queue)]
 
 
 async def ask(dispatcher, route, width):
@@ -333,6 +331,7 @@ def test_with_many_cores_and_one_gpu_only_its_front_ends_have_pinned_memory(monk
     monkeypatch.setattr(resources, "cores", lambda: 128)
     monkeypatch.setattr(resources, "memory", lambda: 512 * 1024 * MB)
     monkeypatch.setattr(supervisor, "gpu_count", lambda _: 1)
+    monkeypatch.setattr(sizing, "total_memory", lambda _: 80 * 1024 * MB)
     arena = supervisor.Supervisor(Settings(("model",), port=0, grpc_port=0), "unused")._arena
     assert sum(size for _, size in arena.pinned()) == 12 * 16 * MB
 

@@ -17,11 +17,12 @@ from detectd.media.frames import FRAME, Kind, fitted_frame
 from detectd.media.video.packets import StreamOptions
 from detectd.models.info import InputSpec, ModelInfo
 from detectd.runtime.interface import Outcome
-from detectd.streams import queue, session
+from detectd.streams import queue, session, usage
 from detectd.streams.decoders import Decoders, Limits
 from detectd.streams.local import LocalStreams
 from harness.clips import FPS, encode_clip, gray_level, grays, with_format
 from harness.server import wait_until
+from tests.media.video.decoding import decode
 
 LIVE = StreamOptions(live=True)
 
@@ -260,3 +261,14 @@ def test_a_stream_past_a_limit_is_refused_until_another_ends(limit):
     with pytest.raises(Overloaded, match=limit):
         rig.start(clip()).result()
     assert len(rig.results(first)) == len(rig.results(rig.start(clip()))) == 30
+
+
+def test_processes_that_share_a_usage_table_share_its_budget():
+    table = usage.table(usage.create(devices=1))[0]
+    ours, theirs = (Decoders(None, Limits(host_bytes=60 << 20), table, row) for row in (0, 1))
+    with theirs.lease(live=True) as lease:
+        lease.accelerator(clip()[0].format)
+        with pytest.raises(Overloaded, match="memory"):
+            decode(clip(), ours)
+    assert len(decode(clip(), ours)) == 30
+    assert not table["bytes"].any()

@@ -29,7 +29,7 @@ class FrontEnd:
     def __init__(self, channel: control.Channel, setup: control.FrontEndSetup, fds: list[int]):
         table, arena, replies, handoff = fds
         dispatcher = Dispatcher(Arena(setup.regions, arena), setup.region, replies)
-        self._service = Service(setup, dispatcher, MetricTable(table))
+        self._service = Service(setup, channel, dispatcher, MetricTable(table))
         self._channel, self._handoff = channel, socket.socket(fileno=handoff)
         self._settings = setup.settings
         self._http = Handler(self._service, create_app(self._service, self._scrape))

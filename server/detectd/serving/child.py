@@ -40,6 +40,7 @@ class Child:
         self.id, self.name = next(_ids), name
         self.heartbeat: float | None = None  # It is None until the child has started.
         self.on_scrape: Callable[[], object] = lambda: None
+        self.on_stream: Callable[[control.OpenStream, int], object] = lambda _, link: os.close(link)
         # `tick` counts these: seconds with no progress, and seconds with no message at all.
         self.stuck_seconds = self.silent_seconds = 0.0
         self._last_progress: object = None
@@ -116,9 +117,13 @@ class Child:
 
     def _receive(self) -> None:
         with suppress(BlockingIOError):
-            message, _ = self._channel.receive()
+            message, fds = self._channel.receive()
             self.silent_seconds = 0
-            self._on_message(message)
+            if isinstance(message, control.OpenStream):
+                for link in fds:  # There is none if we have too many files open.
+                    self.on_stream(message, link)
+            else:
+                self._on_message(message)
 
     def _on_message(self, message: object) -> None:
         match message:

@@ -28,12 +28,13 @@ _PR_SET_PDEATHSIG = 1
 class WorkerSetup:
     """A worker's first message.
 
-    Its descriptors are a metric table, the arena, the socket that brings video streams, and the
-    reply pipe of each front end.
+    Its descriptors are a metric table, the arena, the table of video usage, the socket that brings
+    video streams, and the reply pipe of each front end.
     """
 
     settings: Settings
     regions: int
+    rank: int  # This is its place among its device's workers. All but the first run only video.
 
 
 @dataclass(frozen=True)
@@ -105,14 +106,28 @@ class Unloaded:
 class Routes:
     """Tells a front end which worker runs which model.
 
-    For each model of each worker, its descriptors are the model's queue and the worker's socket
-    for video streams.
+    Its descriptors are the queue of each model of each worker.
     """
 
     workers: dict[int, tuple[Served, ...]]  # By id, the workers that have not exited.
     stalled: frozenset[int] = frozenset()  # These have made no progress for a while.
     models: tuple[Served, ...] = ()  # All models, the default first, even while no worker runs.
     failures: dict[str, str] = field(default_factory=dict)  # By name, why a load failed.
+
+
+@dataclass(frozen=True)
+class OpenStream:
+    """A front end's request to pass a video stream's link, which is its descriptor, to a worker."""
+
+    model: str
+    load: int  # It is as much work for a worker as this many cameras.
+
+
+@dataclass(frozen=True)
+class StreamEnded:
+    """A worker is rid of a video stream, and of its load."""
+
+    load: int
 
 
 @dataclass(frozen=True)

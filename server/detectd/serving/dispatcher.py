@@ -6,7 +6,6 @@ import math
 import os
 import random
 import select
-import socket
 import struct
 import time
 from array import array
@@ -46,13 +45,9 @@ RowsOrStatus = NDArray[np.float32] | int  # The status is UNDECODED, EXPIRED, LO
 class Route:
     """One version of a model on one worker."""
 
-    def __init__(
-        self, worker: int, served: control.Served, queue: int, stream_socket: int, arena: Arena
-    ) -> None:
+    def __init__(self, worker: int, served: control.Served, queue: int, arena: Arena) -> None:
         self.worker, self.served = worker, served
         self.queue: int | None = queue  # It is None once the route is closed.
-        self.stream_socket = socket.socket(fileno=stream_socket)
-        self.stream_socket.setblocking(False)
         self.rows = arena.rows(served.max_rows)
         self.name = served.info.name
         # GPUs copy aligned memory faster, and an image follows its rows.
@@ -79,7 +74,6 @@ class Route:
         assert self.queue is not None
         os.close(self.queue)
         self.queue = None
-        self.stream_socket.close()
 
 
 class Dispatcher:
@@ -153,12 +147,11 @@ class Dispatcher:
         old = {(r.worker, r.served.id): r for routes in self.routes.values() for r in routes}
         models = [(worker, served) for worker, all in message.workers.items() for served in all]
         self.routes = {}
-        for (worker, served), queue, streams in zip(models, fds[::2], fds[1::2], strict=True):
+        for (worker, served), queue in zip(models, fds, strict=True):
             if route := old.pop((worker, served.id), None):
                 os.close(queue)
-                os.close(streams)
             else:
-                route = Route(worker, served, queue, streams, self._arena)
+                route = Route(worker, served, queue, self._arena)
             route.stalled = worker in message.stalled
             self.routes.setdefault(served.info.name, []).append(route)
         self._heap.shared = len(self.routes) > 1

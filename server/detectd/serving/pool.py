@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from detectd.errors import ModelError
+from detectd.errors import DetectdError, ModelError
 from detectd.serving import control
 from detectd.serving.repository import Key, ModelSource, Repository
 from detectd.serving.scrape import Page
@@ -26,6 +26,9 @@ class WorkerPool:
     ) -> None:
         self.managers = [WorkerManager(partial(spawn, i), publish) for i in range(devices)]
         self.started = False
+        self._spawn, self._publish = spawn, publish
+        # These workers run only video. Each has the models of its leader, which is on its device.
+        self._leaders: dict[WorkerManager, WorkerManager] = {}
         self._repository = Repository(models)
         self._sources: dict[Key, ModelSource] = {}
         self._reload_requested = asyncio.Event()
@@ -33,7 +36,17 @@ class WorkerPool:
     @property
     def workers(self) -> list[WorkerHandle]:
         """The serving workers that have not exited."""
-        return [each.worker for each in self.managers if self.started and each.worker.alive]
+        managers = (*self.managers, *self._leaders) if self.started else ()
+        return [each.worker for each in managers if each.worker.alive]
+
+    def running(self, model: str) -> list[WorkerHandle]:
+        """Return the workers that run this model, and are making progress."""
+        return [
+            manager.worker
+            for manager in (*self.managers, *self._leaders)
+            if any(version.served.info.name == model for version in manager.running())
+            and not manager.worker.stalled
+        ]
 
     async def start(self) -> None:
         """Load every model. Raises if none loads, or if one that was asked for by name fails."""
@@ -42,6 +55,17 @@ class WorkerPool:
         if not self._models():
             raise ModelError("none of the models could be loaded; the lines above say why")
         self.started = True
+
+    async def add_video_worker(self, index: int) -> WorkerManager:
+        """Start worker number `index`. Numbers go round the devices in turn."""
+        manager = WorkerManager(partial(self._spawn, index), self._publish)
+        await manager.start_empty()
+        leader = self._leaders[manager] = self.managers[index % len(self.managers)]
+        await manager.follow(leader)
+        if not manager.worker.alive:
+            del self._leaders[manager]
+            raise DetectdError(manager.worker.exit_reason)
+        return manager
 
     def request_reload(self) -> None:
         """Cut short any reload in progress, so that a model that hangs cannot hold up this one."""
@@ -70,8 +94,7 @@ class WorkerPool:
         for manager in self.managers:
             if (worker := manager.worker).alive:
                 workers[worker.id] = tuple(version.served for version in manager.running())
-                for served in workers[worker.id]:
-                    fds += worker.queues[served.id], worker.stream_socket.fileno()
+                fds += (worker.queues[served.id] for served in workers[worker.id])
         return control.Routes(workers, self.stalled(), self._models(), self._failures()), fds
 
     def stalled(self) -> frozenset[int]:
@@ -105,12 +128,17 @@ class WorkerPool:
             for manager in self.managers:
                 await manager.remove(key)
             del self._sources[key]
+        await self._update_video_workers()
         # Those that failed before come last, since they may hang again.
         failed = {key for manager in self.managers for key in manager.failures}
         for source in sorted(sources, key=lambda source: source.key in failed):
             if not self._reload_requested.is_set():
                 stale = [manager for manager in self.managers if not manager.is_current(source)]
                 await asyncio.gather(*(manager.update(source) for manager in stale))
+                await self._update_video_workers()
+
+    async def _update_video_workers(self) -> None:
+        await asyncio.gather(*(each.follow(leader) for each, leader in self._leaders.items()))
 
     def _models(self) -> tuple[control.Served, ...]:
         """Return the models in the order in which they were first found.

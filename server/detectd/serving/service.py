@@ -47,8 +47,14 @@ def bearer(authorization: str | None) -> str | None:
 
 
 class Service:
-    def __init__(self, setup: control.FrontEndSetup, dispatcher: Dispatcher, table: MetricTable):
-        self.settings = setup.settings
+    def __init__(
+        self,
+        setup: control.FrontEndSetup,
+        supervisor: control.Channel,
+        dispatcher: Dispatcher,
+        table: MetricTable,
+    ) -> None:
+        self.settings, self.supervisor = setup.settings, supervisor
         # These are empty until the models have loaded, and are kept while a worker restarts.
         self.models: dict[str, ModelInfo] = {}
         self.served: dict[str, control.Served] = {}

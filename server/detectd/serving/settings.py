@@ -66,10 +66,9 @@ class Settings:
         Help("How many processes handle HTTP and gRPC. The default depends on the cores."),
     ] = None
     workers_per_gpu: Annotated[
-        int,
-        Field(ge=1, le=8),
-        Help("How many processes run the models on a GPU. Use one for every 30 cameras."),
-    ] = 1
+        Annotated[int, Field(ge=1, le=8)] | None,
+        Help("The most workers that video streams may start. The default depends on the GPU."),
+    ] = None
 
     max_body_mb: Annotated[float, Field(gt=0, le=2000), Help("The largest request.", "Limits")] = 32
     max_megapixels: Annotated[

@@ -1,10 +1,12 @@
-"""Chooses how many front ends to run, and how many cores and how much memory each may use."""
+"""Chooses how many processes to run, and how many cores and how much memory each may use."""
 
 import math
 from typing import NamedTuple
 
 from detectd.host import resources
+from detectd.runtime.gpu.device import total_memory
 from detectd.serving.settings import MAX_FRONTENDS, MB, Settings
+from detectd.streams.usage import MOST_PROCESSES
 
 # Beside a GPU, front ends get this share of the cores. The worker and the kernel need the rest.
 _CORE_SHARE = 12 / 16
@@ -13,6 +15,8 @@ _CORES_PER_CPU_FRONT_END = 16
 _MAX_FRONT_ENDS_PER_GPU = 12
 # This covers a front end's libraries, its region of the arena, and decoding the largest image.
 _MEMORY_PER_FRONT_END = 1536 * MB
+# A GPU may have one worker for so many cores, and for so much of its memory.
+_CORES_PER_WORKER, _GPU_MEMORY_PER_WORKER = 4, 10_000 * MB
 
 
 class Sizing(NamedTuple):
@@ -32,3 +36,15 @@ def size(settings: Settings, gpus: int) -> Sizing:
     )
     budget = (settings.memory_budget_mb or 0) * MB or min(memory // 4, frontends * 1024 * MB)
     return Sizing(frontends, cores / frontends, budget // frontends)
+
+
+def video_workers(settings: Settings, gpus: int) -> list[int]:
+    """Return the numbers of the workers that video may add. Numbers go round the devices."""
+    by_cores = resources.cores() // (_CORES_PER_WORKER * max(gpus, 1))
+    by_memory = [total_memory(gpu) // _GPU_MEMORY_PER_WORKER for gpu in range(gpus)] or [1]
+    return [
+        rank * len(by_memory) + device
+        for rank in range(1, MOST_PROCESSES)
+        for device, most in enumerate(by_memory)
+        if rank < (settings.workers_per_gpu or min(most, by_cores))
+    ]

@@ -19,7 +19,9 @@ from detectd.serving.child import SIGNALS, Child
 from detectd.serving.pool import WorkerPool
 from detectd.serving.scrape import Registry
 from detectd.serving.settings import Settings
+from detectd.serving.video_router import VideoRouter
 from detectd.serving.worker_handle import WorkerHandle
+from detectd.streams import usage
 from detectd.telemetry import logs, metrics
 
 log = logging.getLogger(__name__)
@@ -61,8 +63,11 @@ class Supervisor:
             self._registry.own[metrics.RELOADS, key].add(0)
         self._acceptors: list[ports.Acceptor] = []
         self._children: list[Child] = []
-        workers = self._gpus * settings.workers_per_gpu or 1
-        self._pool = WorkerPool(settings.models, workers, self._new_worker, self._publish)
+        devices = max(self._gpus, 1)
+        self._pool = WorkerPool(settings.models, devices, self._new_worker, self._publish)
+        self._video_usage = usage.create(devices)
+        spare = sizing.video_workers(settings, self._gpus)
+        self._videos = VideoRouter(self._pool, settings, spare, self._add_worker, self._spawn)
         self._tasks = asyncio.TaskGroup()
         self._worker_tasks: list[asyncio.Task[None]] = []
         self._stop = asyncio.Event()
@@ -145,13 +150,24 @@ class Supervisor:
         await asyncio.gather(*(worker.stop() for worker in self._pool.workers))
 
     def _new_worker(self, index: int, role: str) -> WorkerHandle:
-        device = index // self._settings.workers_per_gpu
+        rank, device = divmod(index, len(self._pool.managers))
+        if role == "worker":  # Its predecessor may have died with streams open.
+            usage.table(self._video_usage)[device, rank] = 0
         settings = replace(self._settings, backend=replace(self._settings.backend, device=device))
-        setup = control.WorkerSetup(settings, len(self._links))
+        setup = control.WorkerSetup(settings, len(self._links), rank)
         reply_pipes = [links.replies_writer for links in self._links]
-        worker = WorkerHandle(f"{role} {index}", self._registry, setup, self._arena.fd, reply_pipes)
+        worker = WorkerHandle(
+            f"{role} {index}", self._registry, setup, self._arena.fd, self._video_usage, reply_pipes
+        )
         self._track(worker)
         return worker
+
+    async def _add_worker(self, index: int) -> None:
+        manager = await self._pool.add_video_worker(index)
+        self._worker_tasks.append(self._spawn(manager.supervise(self._report_death)))
+
+    def _place_stream(self, stream: control.OpenStream, link: int) -> None:
+        self._spawn(self._videos.place(stream, socket.socket(fileno=link)))
 
     def _publish(self) -> None:
         """Tell the front ends which worker runs which model."""
@@ -166,6 +182,7 @@ class Supervisor:
         fds = [self._arena.fd, links.replies, links.handoff_reader.fileno()]
         frontend = Child(f"front end {index}", self._frontend_module, self._registry, setup, fds)
         frontend.on_scrape = lambda: self._spawn(self._scrape(frontend))
+        frontend.on_stream = self._place_stream
         links.frontend = frontend
         self._track(frontend)
         return frontend

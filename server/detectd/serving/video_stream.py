@@ -7,7 +7,6 @@ have no result yet.
 import asyncio
 import itertools
 import math
-import random
 import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -25,7 +24,7 @@ from detectd.media.video.packets import (
     StreamOptions,
     VideoFormat,
 )
-from detectd.serving import video_link
+from detectd.serving import control, video_link
 from detectd.serving.dispatcher import Dispatcher
 from detectd.streams.clock import Clock
 from detectd.telemetry import metrics
@@ -39,10 +38,8 @@ if TYPE_CHECKING:
 # sent this much later has had one, which is further than any decoder reorders.
 _FORGET_AFTER = 256
 _RETRY_SECONDS = 0.05
+_FILE_LOAD = 8  # Four streams that are sent as fast as they are decoded fill a worker.
 _WORKER_DIED = "the frame was lost when the worker failed; the stream goes on at its next key frame"
-
-# Streams go to the workers in turn, and each front end starts its round somewhere else.
-_turns = itertools.count(random.getrandbits(16))
 
 
 class _Sent(NamedTuple):
@@ -69,7 +66,6 @@ class VideoStream:
         self._clock, self._numbers = Clock(), itertools.count()
         self._unanswered: dict[int, _Sent] = {}  # by serial number, which the worker sees as the id
         self._format: VideoFormat | None = None
-        self._worker: int | None = None
         self._connected = asyncio.Event()
         self._writer: asyncio.StreamWriter | None = None
         self._needs_format = True
@@ -95,6 +91,7 @@ class VideoStream:
                     self._disconnect()
                     for lost in self._lost():
                         yield self._finish(lost)
+                    await asyncio.sleep(_RETRY_SECONDS)
                 else:
                     if message.error:
                         raise message.error
@@ -137,34 +134,17 @@ class VideoStream:
         self._clock.set_rate(format)
 
     async def _connect(self) -> asyncio.StreamReader:
-        """Open a session on a worker other than the last one, waiting for it if need be."""
+        """Make a link, of which the supervisor passes the other end to a worker."""
+        self._service.model(self._name)
         ours, theirs = socket.socketpair()
         with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours)
-            try:
-                async with asyncio.timeout(self._service.settings.request_timeout):
-                    while not self._hand_over(theirs):
-                        await asyncio.sleep(_RETRY_SECONDS)
-            except BaseException as error:
-                writer.transport.abort()
-                if isinstance(error, TimeoutError):
-                    raise Unavailable("the worker has not come back; try again later") from None
-                raise
+            load = 1 if self._options.live else _FILE_LOAD
+            self._service.supervisor.send(control.OpenStream(self._name, load), [theirs.fileno()])
+        reader, writer = await asyncio.open_connection(sock=ours)
         writer.write(video_link.pack(video_link.Open(self._query, self._options)))
         self._writer, self._needs_format = writer, True
         self._connected.set()
         return reader
-
-    def _hand_over(self, link: socket.socket) -> bool:
-        self._service.model(self._name)
-        routes = self._dispatcher.routes.get(self._name, ())
-        if usable := [r for r in routes if r.worker != self._worker and not r.stalled]:
-            route = usable[next(_turns) % len(usable)]
-            with suppress(BlockingIOError, ConnectionError):
-                socket.send_fds(route.stream_socket, [b"v"], [link.fileno()])
-                self._worker = route.worker
-                return True
-        return False
 
     def _disconnect(self) -> None:
         self._connected.clear()

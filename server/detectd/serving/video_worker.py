@@ -1,10 +1,10 @@
-"""Runs video streams in a worker, with a session for each socket that a front end sends it."""
+"""Runs video streams in a worker, with a session for each socket that the supervisor passes it."""
 
 import logging
 import select
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, BinaryIO
 from detectd.errors import DetectdError, Unavailable
 from detectd.host import resources
 from detectd.runtime import gpu_count
-from detectd.serving import video_link
+from detectd.serving import control, video_link
 from detectd.serving.batcher import Batcher
-from detectd.serving.settings import MB, Settings
+from detectd.serving.settings import MB
+from detectd.streams import usage
 from detectd.streams.queue import FrameQueue
 
 if TYPE_CHECKING:
@@ -28,8 +29,16 @@ _HOST_SHARE = 1 / 4  # Streams that are decoded on the CPU may take this much of
 class VideoWorker:
     """Serves streams. `batchers` has each model's newest version, and may change at any time."""
 
-    def __init__(self, settings: Settings, batchers: Mapping[str, Batcher]) -> None:
-        self._settings, self._batchers = settings, batchers
+    def __init__(
+        self,
+        setup: control.WorkerSetup,
+        batchers: Mapping[str, Batcher],
+        usage_table: int,
+        tell_supervisor: Callable[[object], None],
+    ) -> None:
+        self._settings, self._rank = setup.settings, setup.rank
+        self._batchers, self._tell_supervisor = batchers, tell_supervisor
+        self._usage = usage.table(usage_table)[self._settings.backend.device]
         self._decoders: Decoders | None = None
         self._starting = threading.Lock()
 
@@ -39,9 +48,13 @@ class VideoWorker:
             message, fds, _, _ = socket.recv_fds(listener, 1, 1)
             if not message:
                 return
-            for fd in fds:  # There is none if this process has too many files open.
-                link = socket.socket(fileno=fd)
-                threading.Thread(target=self._serve, args=(link,), daemon=True).start()
+            (load,) = message
+            threading.Thread(target=self._serve_counted, args=(fds, load), daemon=True).start()
+
+    def _serve_counted(self, fds: list[int], load: int) -> None:
+        for fd in fds:  # There is none if this process has too many files open.
+            self._serve(socket.socket(fileno=fd))
+        self._tell_supervisor(control.StreamEnded(load))
 
     def _serve(self, link: socket.socket) -> None:
         with link, link.makefile("rb") as incoming, suppress(ConnectionError):
@@ -91,7 +104,6 @@ class VideoWorker:
                     int(settings.max_video_megapixels * 1e6),
                     None if memory is None else memory * MB,
                     resources.memory() * _HOST_SHARE,
-                    1 if device is None else settings.workers_per_gpu,
                 )
-                self._decoders = Decoders(device, limits)
+                self._decoders = Decoders(device, limits, self._usage, self._rank)
             return self._decoders

@@ -41,13 +41,14 @@ class _LoadedModel(NamedTuple):
 
 class Worker:
     def __init__(self, channel: control.Channel, setup: control.WorkerSetup, fds: list[int]):
-        table, arena, stream_socket, *self._reply_pipes = fds
+        table, arena, video_usage, stream_socket, *self._reply_pipes = fds
         self.table = MetricTable(table)
         self._stream_socket = socket.socket(fileno=stream_socket)
         self._newest: dict[str, Batcher] = {}  # By name, each model's version that loaded last.
-        self._videos = VideoWorker(setup.settings, self._newest)
+        self._videos = VideoWorker(setup, self._newest, video_usage, channel.send)
         self._channel, self._options = channel, setup.settings.backend
-        self._arena, self._pinned = Arena(setup.regions, arena), False
+        self._arena = Arena(setup.regions, arena)
+        self._must_pin = setup.rank == 0  # The other workers get no images.
         self._models: dict[int, _LoadedModel] = {}  # By load id, also the versions being replaced.
         self._threads: list[threading.Thread] = []
         self._changing = threading.Lock()  # Backends are opened and closed one at a time.
@@ -107,8 +108,8 @@ class Worker:
                 file.write(backend.snapshot())
         if backend.profile_interval:  # The first sample is by far the slowest, so take it now.
             mean_layer_times(backend, 1, 0)
-        if not self._pinned:
-            self._pinned = True
+        if self._must_pin:
+            self._must_pin = False
             try:
                 for address, size in self._arena.pinned():
                     backend.pin(address, size)

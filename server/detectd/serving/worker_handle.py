@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import socket
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -49,6 +50,7 @@ class WorkerHandle(Child):
         registry: Registry,
         setup: control.WorkerSetup,
         arena: int,
+        video_usage: int,
         reply_pipes: Sequence[int],
     ) -> None:
         self.queues: dict[int, int] = {}  # By load id, our end of each model's queue.
@@ -56,10 +58,11 @@ class WorkerHandle(Child):
         self._settings = setup.settings
         self._answer: asyncio.Future[control.Served | DetectdError] | None = None
         self._loading_seconds = 0.0
-        self.stream_socket, theirs = control.socket_pair()
-        self.stream_socket.setblocking(False)
+        self.video_load = 0  # Its video streams are as much work as this many cameras.
+        self._stream_socket, theirs = control.socket_pair()
+        self._stream_socket.setblocking(False)
         with theirs:
-            fds = [arena, theirs.fileno(), *reply_pipes]
+            fds = [arena, video_usage, theirs.fileno(), *reply_pipes]
             super().__init__(name, "detectd.serving.worker", registry, setup, fds)
 
     @property
@@ -100,6 +103,14 @@ class WorkerHandle(Child):
         if load_id in self.queues:
             os.close(self.queues.pop(load_id))
 
+    def take_stream(self, link: socket.socket, load: int) -> bool:
+        """Pass it a video stream's link. Return False if it is dead, or has stopped reading."""
+        with suppress(OSError):
+            socket.send_fds(self._stream_socket, [bytes([load])], [link.fileno()])
+            self.video_load += load
+            return True
+        return False
+
     async def stop(self) -> None:
         """Let a worker with no images left remove its temporary files, and end it."""
         for load_id in list(self.queues):
@@ -125,12 +136,14 @@ class WorkerHandle(Child):
                 self._end_load(error)
             case control.Unloaded(load_id):
                 self._close_table(load_id)
+            case control.StreamEnded(load):
+                self.video_load -= load
             case _:
                 super()._on_message(message)
 
     def _on_exit(self) -> None:
         super()._on_exit()
-        self.stream_socket.close()
+        self._stream_socket.close()
         for load_id in list(self._tables):
             self.unload(load_id)
             self._close_table(load_id)

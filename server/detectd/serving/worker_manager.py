@@ -49,6 +49,26 @@ class WorkerManager:
 
         await self._start_worker(sources, on_failure)
 
+    async def start_empty(self) -> None:
+        self.worker = self._spawn("worker")
+        await self.worker.started()
+
+    async def follow(self, leader: "WorkerManager") -> None:
+        """Run the leader's versions and no others. They have had their trials there."""
+        async with self._lock:
+            for key in self.versions.keys() - leader.versions.keys():
+                self.worker.unload(self.versions.pop(key).served.id)
+            for key, version in list(leader.versions.items()):
+                if key in self.versions and self.versions[key].snapshot is version.snapshot:
+                    continue
+                try:
+                    self._install(await self.worker.load(version.source, version.snapshot))
+                except (DetectdError, OSError) as error:
+                    # It must not go on with the old version. Its replacement loads the new one.
+                    self.versions[key] = version
+                    self.worker.kill(f"it could not load {version.served.info.name}: {error}")
+                    await self.worker.exited()
+
     async def update(self, source: ModelSource) -> None:
         """Put a new or changed model in service. If that fails, its old version stays."""
         try:

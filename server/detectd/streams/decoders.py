@@ -8,7 +8,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
 from av.codec.hwaccel import HWAccel
+from numpy.typing import NDArray
 
 from detectd.errors import Overloaded
 from detectd.host import resources
@@ -18,6 +20,7 @@ from detectd.media.header import MAX_PIXELS
 from detectd.media.video.decoder import Placement
 from detectd.media.video.packets import VideoFormat
 from detectd.media.video.picture import Picture
+from detectd.streams.usage import USE
 from detectd.tiling import Crop
 
 if TYPE_CHECKING:
@@ -45,16 +48,26 @@ class Limits:
     pixels: int = MAX_PIXELS
     gpu_bytes: int | None = None  # None: a share of the GPU's memory
     host_bytes: float = math.inf  # It never refuses a stream that would have it all to itself.
-    processes: int = 1  # So many share the GPU, the cores and both budgets, in equal parts.
 
 
 class Decoders:
-    """Places a process's streams on the CPU, or on GPU number `device` if there is one."""
+    """Places a process's streams on the CPU, or on GPU number `device` if there is one.
 
-    def __init__(self, device: int | None, limits: Limits) -> None:
-        self.limits, self.cores = limits, max(1, resources.cores() // limits.processes)
+    Processes that share the decoders and the budgets each pass the GPU's part of a `usage` table,
+    and their own row in it.
+    """
+
+    def __init__(
+        self,
+        device: int | None,
+        limits: Limits,
+        usage: NDArray[np.void] | None = None,
+        row: int = 0,
+    ) -> None:
+        self.limits, self.cores = limits, resources.cores()
+        self._usage, self._row = np.zeros((1, 2), USE) if usage is None else usage, row
         self.nvdec: Nvdec | None = None
-        self._budgets = {False: limits.host_bytes / limits.processes, True: 0}  # by `on_gpu`
+        self._budgets = {False: limits.host_bytes, True: 0}  # by `on_gpu`
         self._leases: set[Lease] = set()
         self._lock = threading.Lock()
         if device is not None:
@@ -85,30 +98,33 @@ class Decoders:
     def place(self, lease: "Lease", decodable: bool) -> None:
         """Choose between NVDEC, if it can decode the stream, and the CPU."""
         with self._lock:
-            others = self._leases - {lease}
+            self._hold(lease, 0, on_gpu=False)  # A decoder that starts afresh is placed afresh.
             if decodable and lease.live:
-                cameras = [other for other in others if other.live and other.bytes]
-                on_gpu = sum(camera.weight for camera in cameras if camera.on_gpu)
-                on_cpu = sum(camera.weight for camera in cameras if not camera.on_gpu)
-                crowded = on_gpu >= _CAMERAS_PER_ENGINE * self.engines / self.limits.processes
+                on_cpu, on_gpu = self._usage["cameras"].sum(axis=0).tolist()
+                crowded = on_gpu >= _CAMERAS_PER_ENGINE * self.engines
                 decodable = not crowded or on_cpu >= _CAMERAS_PER_CORE * self.cores
             if not (decodable and self._claim(lease, _FIXED_BYTES, on_gpu=True)):
                 self._claim(lease, _FIXED_BYTES, on_gpu=False)
             if not lease.live:
-                sharing = 1 + sum(not other.on_gpu for other in others)
+                sharing = 1 + sum(not other.on_gpu for other in self._leases - {lease})
                 lease.threads = min(max(self.cores // sharing, 1), _MOST_THREADS)
 
     def reserve(self, lease: "Lease", frame_bytes: int, on_gpu: bool) -> bool:
         with self._lock:
-            lease.weight = frame_bytes / _CAMERA_FRAME_BYTES
             frames = _FRAMES_HELD + (0 if on_gpu else lease.threads)
-            return self._claim(lease, _FIXED_BYTES + frames * frame_bytes, on_gpu)
+            return self._claim(
+                lease,
+                _FIXED_BYTES + frames * frame_bytes,
+                on_gpu,
+                frame_bytes / _CAMERA_FRAME_BYTES,
+            )
 
-    def _claim(self, lease: "Lease", size: int, on_gpu: bool) -> bool:
+    def _claim(self, lease: "Lease", size: int, on_gpu: bool, cameras: float = 1) -> bool:
         """Return False if the GPU's budget has no room. Raise if the host's has none."""
-        others = sum(o.bytes for o in self._leases if o.on_gpu == on_gpu and o is not lease)
+        own = lease.bytes if lease.on_gpu == on_gpu else 0
+        others = self._usage["bytes"][:, int(on_gpu)].sum() - own
         if others + size <= self._budgets[on_gpu] or not (on_gpu or others):
-            lease.bytes, lease.on_gpu = size, on_gpu
+            self._hold(lease, size, on_gpu, cameras if lease.live else 0)
             return True
         if not on_gpu:
             raise Overloaded(
@@ -117,8 +133,17 @@ class Decoders:
             )
         return False
 
+    def _hold(self, lease: "Lease", size: int, on_gpu: bool, cameras: float = 0) -> None:
+        """Set what a lease uses, in place of what it used before."""
+        lease.bytes, lease.on_gpu, lease.cameras = size, on_gpu, cameras
+        for side in (False, True):
+            here = [each for each in self._leases if each.on_gpu == side]
+            use = sum(each.bytes for each in here), sum(each.cameras for each in here)
+            self._usage[self._row, int(side)] = use
+
     def _release(self, lease: "Lease") -> None:
         with self._lock:
+            self._hold(lease, 0, on_gpu=False)
             self._leases.remove(lease)
 
     def _open_gpu(self, device: int) -> None:
@@ -133,8 +158,7 @@ class Decoders:
             )
         else:
             limit = self.limits.gpu_bytes
-            whole = self.nvdec.memory // _GPU_SHARE if limit is None else limit
-            self._budgets[True] = whole / self.limits.processes
+            self._budgets[True] = self.nvdec.memory // _GPU_SHARE if limit is None else limit
 
 
 class Lease(Placement):
@@ -146,7 +170,7 @@ class Lease(Placement):
         self._decoders, self.live = decoders, live
         self.max_pixels = decoders.limits.pixels
         self.on_gpu, self.bytes = False, 0
-        self.weight = 1.0  # It is as much work as this many cameras of 1080p.
+        self.cameras = 0.0  # If it is live, it is as much work as this many cameras of 1080p.
 
     def accelerator(self, format: VideoFormat) -> HWAccel | None:
         nvdec = self._decoders.nvdec

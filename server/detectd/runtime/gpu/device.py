@@ -21,6 +21,7 @@ _CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY = (75, 76)  # major and minor
 class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
+    memory: int = 0  # bytes
 
 
 class Driver(NamedTuple):
@@ -43,6 +44,13 @@ def count_gpus(required: bool) -> int:
     return 0
 
 
+def total_memory(index: int) -> int:
+    """Return the bytes of memory of one of the GPUs that `count_gpus` counted."""
+    driver = _query_driver()
+    assert driver
+    return driver.cards[index].memory
+
+
 def _query_driver() -> Driver | None:
     """Ask the driver itself, which needs no CUDA package and creates no context."""
     try:
@@ -60,7 +68,9 @@ def _query_driver() -> Driver | None:
         library.cuDeviceGetName(name, len(name), device)
         parts = _CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY
         major, minor = (number("cuDeviceGetAttribute", part, device) for part in parts)
-        return Card(name.value.decode(), (major, minor))
+        memory = ctypes.c_size_t(0)
+        library.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+        return Card(name.value.decode(), (major, minor), memory.value)
 
     if (status := library.cuInit(0)) not in (0, _CUDA_ERROR_NO_DEVICE):
         raise BackendError(
