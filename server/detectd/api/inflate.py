@@ -13,7 +13,7 @@ class Inflater:
     def __init__(self) -> None:
         self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It takes a gzip or a zlib header.
 
-    def feed(self, data: bytes | memoryview, last: bool) -> Iterator[bytes]:
+    def feed(self, data: bytes, last: bool) -> Iterator[bytes]:
         """Yield a megabyte at a time, since data can inflate to a thousand times its length."""
         try:
             while piece := self._stream.decompress(data, MB):

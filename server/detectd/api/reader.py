@@ -70,14 +70,6 @@ class Reader:
             await self._wait()
         return self._consume(most)
 
-    async def read_view(self, most: int) -> memoryview:
-        """Act as `read` does, with no copy. A view holds its whole chunk, so do not keep it."""
-        while not self._chunks:
-            await self._wait()
-        view = memoryview(self._chunks[0])[self._offset : self._offset + most]
-        self._advance(len(view))
-        return view
-
     async def read_exactly(self, size: int) -> bytes:
         data = self._consume(size) if self._chunks else b""
         if len(data) == size:
@@ -86,6 +78,22 @@ class Reader:
         while len(whole) < size:
             whole += await self.read(size - len(whole))
         return bytes(whole)
+
+    async def fill(self, size: int) -> None:
+        """Wait for an upload so small that the client can send all of it before any is read."""
+        while (before := self.buffered) < size:
+            await self._wait()
+            self.extend_timeout(self.buffered - before)
+
+    def take(self, size: int) -> Buffer:
+        """Return bytes that are buffered. A view holds the whole of its chunk, so do not keep it."""
+        pieces = []
+        while size:
+            start = self._offset
+            pieces.append(piece := memoryview(self._chunks[0])[start : start + size])
+            size -= len(piece)
+            self._advance(len(piece))
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
     async def read_until(self, marker: bytes, limit: int) -> bytes | None:
         """Return all up to the end of `marker`, or None if that is not within `limit` bytes."""

@@ -75,12 +75,11 @@ class GrpcCall(Reader):
             compressed, length = _PREFIX.unpack(await self.read_exactly(_PREFIX.size))
             if length > limit:
                 raise _too_large(limit)
-            if not compressed and 0 < length <= min(self.buffered, UNCOUNTED_BYTES):
-                first = await self.read_view(length)
-                if rest := length - len(first):
-                    return b"".join((first, await self.read_exactly(rest)))
-                return first
-            return await self._receive_in_pieces(length, compressed, limit, upload)
+            if compressed or length > UNCOUNTED_BYTES:
+                return await self._receive_in_pieces(length, compressed, limit, upload)
+            if length > self.buffered:
+                await self.fill(length)
+            return self.take(length)
         except EOFError:
             if started and not self.cut_short:
                 raise BadRequest("the call ended in the middle of a message; send it all") from None
@@ -145,7 +144,7 @@ class GrpcCall(Reader):
             raise Refusal(StatusCode.UNIMPLEMENTED, 415, cause)
         inflater, memory, size = Inflater() if compressed else None, io.BytesIO(), 0
         while length:
-            data = await self.read_view(length)
+            data = await self.read(length)
             length -= len(data)
             self.extend_timeout(len(data))
             for piece in inflater.feed(data, not length) if inflater else (data,):

@@ -16,7 +16,7 @@ async def read_body(
 ) -> tuple[bytes, Upload | None]:
     """Return the body, and the upload to close once the body is no longer needed.
 
-    A small body that arrives in one piece, as a typical frame does, needs no upload.
+    A small body in one piece, such as a typical frame, needs no upload.
     """
     limit = uploads.settings.max_body_bytes
     if reader.length > limit:

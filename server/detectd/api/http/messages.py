@@ -12,6 +12,7 @@ import httptools
 
 from detectd.api.client_socket import ClientSocket
 from detectd.errors import BadRequest
+from detectd.serving.uploads import UNCOUNTED_BYTES
 
 JSON = b"application/json"
 REPLY_START = b"HTTP/1.1 "
@@ -119,13 +120,17 @@ class BodyReader:
         self.skippable = self.done or headers.get(b"expect", b"").lower() != b"100-continue"
 
     async def read(self) -> bytes:
-        """Return the next piece of the body."""
+        """Return the next piece of the body. A small body of known length is one piece."""
         socket = self._socket
         if not self.skippable:
             socket.write(REPLY_START + b"100 Continue\r\n\r\n")
         self.skippable = False
         try:
-            data = await self._read()
+            if 0 < self.length <= UNCOUNTED_BYTES:
+                await socket.fill(self.length)
+                data, self.done = bytes(socket.take(self.length)), True
+            else:
+                data = await self._read()
         except TimeoutError:
             raise UploadTimeout("the upload stalled or was too slow; send it again") from None
         except EOFError:
