@@ -10,6 +10,7 @@ from detectd.media.pillow import open_image, orientation_of
 MAX_PIXELS = 64_000_000
 # Decoders take memory for each row as well as for each pixel. libpng has the same limit.
 _MAX_SIDE = 1_000_000
+_MAX_KEPT_BYTES = 4096
 
 
 class Header(NamedTuple):
@@ -32,7 +33,7 @@ class Header(NamedTuple):
 def read_header(data: bytes, max_pixels: int = MAX_PIXELS) -> Header:
     """Returns the file's format and size, or raises BadImage or TooLarge."""
     if data.startswith(markers.SIGNATURE):
-        header = Header("JPEG", *markers.read_markers(data))
+        header = _read_jpeg_header(data)
     else:
         with open_image(_LimitedReads(data)) as image:
             header = Header(str(image.format), *image.size, orientation_of(image), False)
@@ -46,6 +47,24 @@ def read_header(data: bytes, max_pixels: int = MAX_PIXELS) -> Header:
             f"the image is {header.width}x{header.height} pixels, over the limit of "
             f"{_MAX_SIDE:,} a side; scale it down"
         )
+    return header
+
+
+# A camera starts each frame with the same segments, so the latest are kept with what they say.
+_latest: tuple[bytes, Header] | None = None
+
+
+def _read_jpeg_header(data: bytes) -> Header:
+    global _latest
+    ends_in_zero = data[-1] == 0
+    if _latest and not ends_in_zero:
+        segments, header = _latest
+        if data.startswith(segments) and len(data) > len(segments):
+            return header
+    width, height, orientation, baseline, length = markers.read_markers(data)
+    header = Header("JPEG", width, height, orientation, baseline)
+    if length < _MAX_KEPT_BYTES and not ends_in_zero:
+        _latest = data[:length], header
     return header
 
 

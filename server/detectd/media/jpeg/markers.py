@@ -1,7 +1,6 @@
 """Reads a JPEG's markers (ITU-T T.81, annex B) in a tenth of the time that Pillow takes."""
 
 import struct
-from typing import NamedTuple
 
 from detectd.errors import BadImage
 
@@ -37,38 +36,15 @@ _ORIENTATION_TAG, _SHORT, _LONG = 0x0112, 3, 4
 _BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
 
 
-class _Segments(NamedTuple):
-    """What a file's segments say, up to its first scan."""
+def read_markers(data: bytes) -> tuple[int, int, int, bool, int]:
+    """Returns a JPEG's width, height, orientation and `Header.baseline`, and its segments' length.
 
-    length: int
-    width: int
-    height: int
-    orientation: int
-    baseline: bool
-
-
-# A camera starts each frame with the same bytes, so the latest are kept with what they say.
-_latest: tuple[bytes, _Segments] | None = None
-_MAX_KEPT_BYTES = 4096
-
-
-def read_markers(data: bytes) -> tuple[int, int, int, bool]:
-    """Returns the width, height, orientation and `Header.baseline` of a JPEG file."""
-    global _latest
-    if (latest := _latest) and data.startswith(latest[0]):
-        segments = latest[1]
-    else:
-        try:
-            segments = _read_segments(data)
-        except IndexError:
-            raise cut_short() from None
-        if segments.length < _MAX_KEPT_BYTES:
-            _latest = data[: segments.length], segments
-    length, width, height, orientation, baseline = segments
-    if length >= len(data):
-        raise cut_short()
-    padded = data.endswith(_PADDING) and data.rfind(END_OF_IMAGE, length) < 0
-    return width, height, orientation, baseline and not padded
+    Nothing past that length matters, except whether the file ends there or ends in zeros.
+    """
+    try:
+        return _read_markers(data)
+    except IndexError:
+        raise cut_short() from None
 
 
 def cut_short() -> BadImage:
@@ -79,7 +55,7 @@ def corrupt(found: str) -> BadImage:
     return BadImage(f"the JPEG is corrupt: it has {found}; save it again")
 
 
-def _read_segments(data: bytes) -> _Segments:
+def _read_markers(data: bytes) -> tuple[int, int, int, bool, int]:
     process = orientation = 0
     frame = b""
     quantization = rgb = stray = False
@@ -111,7 +87,7 @@ def _read_segments(data: bytes) -> _Segments:
         raise cut_short()
     if len(frame) < 9:
         raise corrupt("no frame header")
-    bits, height, width = struct.unpack_from(">BHH", frame)
+    bits, height, width, components = struct.unpack_from(">BHHB", frame)
     if bits != 8:
         raise BadImage(f"the image is a {bits}-bit JPEG; save it with 8 bits per channel")
     if not (width and height):
@@ -119,12 +95,13 @@ def _read_segments(data: bytes) -> _Segments:
     baseline = (
         process == _BASELINE
         and quantization
-        and data[start:at].startswith(frame[5:6])  # the scan has all of the components
+        and data[start:at][:1] == bytes([components])  # all in one scan
         and frame[7::3] in _SUPPORTED_SAMPLING
         and not (stray or rgb or frame[6::3] == b"RGB")
+        and not (data.endswith(_PADDING) and data.rfind(END_OF_IMAGE, at) < 0)
         and width >= _MIN_SIDE <= height
     )
-    return _Segments(max(start, at), width, height, orientation or 1, baseline)
+    return width, height, orientation or 1, baseline, max(start, at)
 
 
 def _read_orientation(tiff: bytes) -> int:
