@@ -257,6 +257,24 @@ def test_at_ten_times_capacity_most_of_the_work_is_still_answered_in_time(monkey
     assert answered > 0.8 * 6000
 
 
+def test_places_go_to_requests_in_order_and_all_come_back():
+    admitted = AdmissionQueue(60, 4, 1)
+    running, tiled, gives_up, last = (admitted.join(tiles) for tiles in (1, 2, 0, 0))
+    turns = admitted.waiting.copy()
+    assert list(turns) == [tiled, gives_up, last]
+    with pytest.raises(Overloaded):
+        admitted.check(capacity=8)
+    admitted.leave(gives_up, abandoned=True)
+    assert not any(turn.is_set() for turn in turns.values())
+    admitted.leave(running, abandoned=False)
+    assert [turn.is_set() for turn in turns.values()] == [True, False, True]
+    for request in (tiled, last):
+        admitted.leave(request, abandoned=False)
+    admitted.check(capacity=8, tiles=3)
+    with pytest.raises(Overloaded):
+        admitted.check(capacity=8, tiles=4)
+
+
 def test_holders_that_share_a_budget_cannot_block_each_other_for_good():
     async def scenario():
         budget, held, peaks = Budget(10), {}, []

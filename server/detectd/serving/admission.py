@@ -3,8 +3,6 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 from detectd.errors import Overloaded
 
@@ -29,23 +27,20 @@ class AdmissionQueue:
     """
 
     def __init__(self, timeout: float, places: int, decoder_threads: int) -> None:
-        self.places = asyncio.Semaphore(places)
         # Only this many of the model's images use or await the decoder threads, which all models
         # share. So another model's image never waits behind this model's whole queue.
         self.decoding = asyncio.Semaphore(2 * decoder_threads)
-        self._timeout, self._size = timeout, places
-        self._tiles = 0  # Each tile takes a place, beside the one that its request takes.
-        self._tiles_turn = asyncio.Lock()
-        # For each request, the time at which it arrived and the value of `_answered` then.
-        self._arrivals: dict[object, tuple[float, int]] = {}
+        self._timeout, self._free = timeout, places
+        # For each request: when it arrived, the value of `_answered` then, and the places it needs.
+        self._arrivals: dict[object, tuple[float, int, int]] = {}
+        # These requests have no places yet. Each one's event is set when it has them.
+        self.waiting: dict[object, asyncio.Event] = {}
         self._answered = self._streak = 0
         self._limit = math.inf
 
     def check(self, capacity: int, tiles: int = 0) -> None:
         """Raise if one more request is too many. Clients' leaving never cuts below `capacity`."""
-        if self.places.locked() or (
-            tiles and len(self._arrivals) + self._tiles + tiles >= self._size
-        ):
+        if self.waiting or self._free <= tiles:
             raise Overloaded("the server's queue is full; try again shortly")
         if not self._arrivals:
             return
@@ -62,30 +57,23 @@ class AdmissionQueue:
         if self._arrivals and self._longest_wait() > _SLOW_SECONDS:
             raise Overloaded("too many large images are waiting for this model; try again shortly")
 
-    @asynccontextmanager
-    async def places_for_tiles(self, tiles: int) -> AsyncIterator[None]:
-        """Use this in place of `places`, to hold one for a request and one for each tile."""
-        held = 0
-        self._tiles += tiles
-        try:
-            async with self._tiles_turn:  # Two requests that each held some would both wait.
-                while held <= tiles:
-                    await self.places.acquire()
-                    held += 1
-            yield
-        finally:
-            self._tiles -= tiles
-            for _ in range(held):
-                self.places.release()
+    def join(self, tiles: int = 0) -> object:
+        """Return a new request, which has a place and one for each tile unless it is `waiting`."""
+        request = object()
+        self._arrivals[request] = time.monotonic(), self._answered, 1 + tiles
+        if self.waiting or self._free <= tiles:
+            self.waiting[request] = asyncio.Event()
+        else:
+            self._free -= 1 + tiles
+        return request
 
-    def join(self) -> object:
-        place = object()
-        self._arrivals[place] = time.monotonic(), self._answered
-        return place
-
-    def leave(self, place: object, abandoned: bool) -> None:
-        first = abandoned and place is next(iter(self._arrivals))
-        arrived, answered = self._arrivals.pop(place)
+    def leave(self, request: object, abandoned: bool) -> None:
+        first = abandoned and request is next(iter(self._arrivals))
+        arrived, answered, places = self._arrivals.pop(request)
+        if not self.waiting.pop(request, None):
+            self._free += places
+        if self.waiting:
+            self._hand_out_places()
         if not abandoned:
             self._answered += 1
             self._streak = 0
@@ -95,6 +83,15 @@ class AdmissionQueue:
             if self._streak >= _STREAK:
                 self._limit = (self._answered - answered) / 2
 
+    def _hand_out_places(self) -> None:
+        """Requests get them in order of arrival, so one with many tiles is never passed over."""
+        while request := next(iter(self.waiting), None):
+            *_, places = self._arrivals[request]
+            if places > self._free:
+                return
+            self._free -= places
+            self.waiting.pop(request).set()
+
     def _longest_wait(self) -> float:
-        arrived, _ = next(iter(self._arrivals.values()))
+        arrived, _, _ = next(iter(self._arrivals.values()))
         return time.monotonic() - arrived

@@ -150,14 +150,14 @@ class Service:
             if len(self.models) > 1 and self.uploads.complete.exhausted and _is_large(image):
                 admitted.check_not_slow()
 
-        place, abandoned = admitted.join(), False
+        request, abandoned = admitted.join(tiles), False
         depth = self._table[metrics.QUEUE_DEPTH, name]
         depth.add(1 + tiles)
         try:
-            places = admitted.places_for_tiles(tiles) if tiles else admitted.places
             with self._timeout:
-                async with places:
-                    return await self._answer(name, inspected, query, crops)
+                if turn := admitted.waiting.get(request):
+                    await turn.wait()
+                return await self._answer(name, inspected, query, crops)
         except TimeoutError:
             timeout = self.settings.request_timeout
             raise Overloaded(
@@ -167,7 +167,7 @@ class Service:
             abandoned = True
             raise
         finally:
-            admitted.leave(place, abandoned)
+            admitted.leave(request, abandoned)
             depth.add(-1 - tiles)
 
     def video(
