@@ -15,8 +15,8 @@ MAX_DETECTIONS = 10_000
 MAX_TILE = 1_000_000  # no image has a longer side
 _LEAST_IOU = 1e-30  # suppresses at any overlap, as an IoU of 0 would
 # Corners are rounded to a tenth of a pixel, and scores to six places: the rest is float32's noise.
-# It has a row for each detection, since broadcasting one would take longer than dividing does.
-_UNITS = np.tile([10, 10, 10, 10, 1e6, 1], (MAX_DETECTIONS, 1))
+_UNITS = np.array([[10, 10, 10, 10, 1e6, 1]])
+_FEW_ROWS = 32
 
 Box = tuple[float, float, float, float]
 
@@ -123,8 +123,9 @@ class Answer:
             rows = rows[(rows[:, 2:4] > rows[:, :2]).all(axis=1)]
         if query.labels:
             rows = rows[np.isin(rows[:, 5], query.class_ids(model))]
-        scaled = np.rint(rows[: query.max_detections] * _scales(width, height))
-        return cls(model, width, height, scaled / _UNITS[: len(scaled)])
+        count = min(len(rows), query.max_detections)
+        scales, units = _scales(width, height, count if count <= _FEW_ROWS else 1)
+        return cls(model, width, height, np.rint(rows[:count].astype(float) * scales) / units)
 
     def detections(self) -> list[Detection]:
         labels, new = self.model.labels, tuple.__new__  # This skips a Python call for each box.
@@ -160,7 +161,11 @@ def _has_empty_box(rows: NDArray[np.float32]) -> bool:
     return 0 in grows[0::6] or 0 in grows[1::6]
 
 
-@lru_cache(256)
-def _scales(width: int, height: int) -> NDArray[np.float64]:
-    """Return what turns each column of a backend's row into `_UNITS`."""
-    return np.multiply(_UNITS[0], (width, height, width, height, 1, 1))
+@lru_cache(1024)
+def _scales(width: int, height: int, rows: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return what turns a backend's rows into `_UNITS`, and those.
+
+    They are repeated for each row, since on a few rows broadcasting takes most of NumPy's time.
+    """
+    units = _UNITS.repeat(rows, axis=0)
+    return units * (width, height, width, height, 1, 1), units

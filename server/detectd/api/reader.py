@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import struct
 import time
 from collections import deque
+from typing import Any
 
 _MIN_BYTES_PER_SECOND = 8 << 10
 _SMALL_BYTES = 1024
@@ -86,14 +88,25 @@ class Reader:
             self.extend_timeout(self.buffered - before)
 
     def take(self, size: int) -> Buffer:
-        """Return bytes that are buffered. A view holds the whole of its chunk, so do not keep it."""
-        pieces = []
+        """Return bytes that are buffered. A view holds its whole chunk, so do not keep it."""
+        pieces: list[memoryview] = []
         while size:
-            start = self._offset
-            pieces.append(piece := memoryview(self._chunks[0])[start : start + size])
-            size -= len(piece)
+            piece = memoryview(self._chunks[0])[self._offset : self._offset + size]
             self._advance(len(piece))
-        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+            size -= len(piece)
+            if not (size or pieces):
+                return piece
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
+        """Return the fields of a record that is buffered."""
+        try:
+            fields = layout.unpack_from(self._chunks[0], self._offset)
+        except struct.error:  # The record goes on in the next chunk.
+            return layout.unpack(self.take(layout.size))
+        self._advance(layout.size)
+        return fields
 
     async def read_until(self, marker: bytes, limit: int) -> bytes | None:
         """Return all up to the end of `marker`, or None if that is not within `limit` bytes."""
@@ -126,9 +139,9 @@ class Reader:
         return data
 
     def _advance(self, size: int) -> None:
-        self._offset += size
         self.buffered -= size
-        if self._offset == len(self._chunks[0]):
+        if (offset := self._offset + size) == len(self._chunks[0]):
             self._chunks.popleft()
-            self._offset = 0
+            offset = 0
+        self._offset = offset
         self._on_consumed(size)

@@ -72,7 +72,9 @@ class GrpcCall(Reader):
                 await self.peek(1)
             started = True
             self.start_timeout()
-            compressed, length = _PREFIX.unpack(await self.read_exactly(_PREFIX.size))
+            if self.buffered < _PREFIX.size:
+                await self.fill(_PREFIX.size)
+            compressed, length = self.unpack(_PREFIX)
             if length > limit:
                 raise _too_large(limit)
             if compressed or length > UNCOUNTED_BYTES:

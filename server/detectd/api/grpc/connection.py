@@ -122,7 +122,7 @@ class GrpcConnection(ClientSocket):
             self.check(now)
 
     async def _read_frame(self) -> None:
-        kind, flags, id, length = self._unpack(await self.read_exactly(http2.FRAME_HEADER.size))
+        kind, flags, id, length = await self._read_frame_header()
         if kind == http2.DATA:
             await self._read_data(flags, id, length)
             return
@@ -145,9 +145,11 @@ class GrpcConnection(ClientSocket):
             case http2.PUSH_PROMISE | http2.CONTINUATION:
                 raise ProtocolError(f"a frame of type {kind} is out of place")
 
-    def _unpack(self, header: bytes) -> tuple[int, int, int, int]:
+    async def _read_frame_header(self) -> tuple[int, int, int, int]:
         """Return a frame's type, flags, stream and length."""
-        word, flags, id = http2.FRAME_HEADER.unpack(header)
+        while self.buffered < http2.FRAME_HEADER.size:
+            await self._wait()
+        word, flags, id = self.unpack(http2.FRAME_HEADER)
         if word >> 8 > _MAX_FRAME_BYTES:
             raise ProtocolError("a frame is too long", ErrorCode.FRAME_SIZE_ERROR)
         self._received += 1
@@ -193,8 +195,7 @@ class GrpcConnection(ClientSocket):
                 break
             if flags & http2.END_HEADERS:
                 return block
-            header = await self.read_exactly(http2.FRAME_HEADER.size)
-            kind, flags, same_id, length = self._unpack(header)
+            kind, flags, same_id, length = await self._read_frame_header()
             if (kind, same_id) != (http2.CONTINUATION, id):
                 raise ProtocolError("a header block was interrupted")
             block += await self.read_exactly(length)

@@ -58,7 +58,7 @@ class RequestWindow:
         async for request in requests:
             self._working += 1
             self._request_bytes += request.size
-            self._unsent.append(loop.create_task(self._work(request)))
+            self._unsent.append(asyncio.Task(self._work(request), loop=loop, name="request"))
             self._has_work.set()
             while self._full():
                 self._has_room.clear()
