@@ -75,6 +75,17 @@ def test_messages_may_be_padded_and_cut_anywhere_and_metadata_may_be_long(peer):
     assert dict(peer.next(events.TrailersReceived).headers)["grpc-status"] == "0"
 
 
+def test_too_much_metadata_fails_only_its_own_call(peer):
+    earlier = peer.call()
+    peer.send_data(peer.call(note="~" * 70_000, indexed="by HPACK"), message(), end_stream=True)
+    status = dict(peer.next(events.ResponseReceived).headers)
+    assert status["grpc-status"] == str(StatusCode.RESOURCE_EXHAUSTED.value[0])
+    assert "metadata" in status["grpc-message"]
+    for id in (earlier, peer.call(indexed="by HPACK")):
+        peer.send_data(id, message(), end_stream=True)
+        assert dict(peer.next(events.TrailersReceived).headers)["grpc-status"] == "0"
+
+
 def test_a_reply_keeps_to_a_small_window_and_to_no_header_table(peer):
     peer.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 10, SettingCodes.HEADER_TABLE_SIZE: 0})
     id = peer.call()
@@ -133,6 +144,11 @@ BROKEN = {
     "header index": (
         http2.frame(http2.HEADERS, http2.END_HEADERS, 3, b"\xff\x7f"),
         ErrorCodes.COMPRESSION_ERROR,
+    ),
+    "huge metadata": (
+        http2.frame(http2.HEADERS, 0, 3, bytes(READ_AHEAD))
+        + http2.frame(http2.CONTINUATION, http2.END_HEADERS, 3, b"x"),
+        ErrorCodes.PROTOCOL_ERROR,
     ),
     "endless headers": (
         http2.frame(http2.HEADERS, 0, 3) + http2.frame(http2.CONTINUATION, 0, 3) * 100,

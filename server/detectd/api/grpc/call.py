@@ -156,6 +156,11 @@ class GrpcCall(Reader):
         return await upload.read(copies=2) if upload else memory.getvalue()  # Parsing copies it.
 
 
+def metadata_too_large(limit: int) -> Refusal:
+    cause = f"the metadata is larger than max ({limit} bytes); send the image in the message"
+    return Refusal(StatusCode.RESOURCE_EXHAUSTED, 431, cause)
+
+
 def _too_large(limit: int) -> Refusal:
     """Clients tell this from overload by the words "larger than max", which gRPC's servers use."""
     cause = f"the message is larger than max ({limit} bytes); send a smaller image"

@@ -16,13 +16,16 @@ import hpack
 
 from detectd.api.client_socket import ClientSocket
 from detectd.api.grpc import http2
-from detectd.api.grpc.call import READ_AHEAD, GrpcCall
+from detectd.api.grpc.call import READ_AHEAD, GrpcCall, metadata_too_large
 from detectd.api.grpc.http2 import ErrorCode, ProtocolError
 
 CallHandler = Callable[[GrpcCall], Coroutine[Any, Any, None]]
 
 _MAX_FRAME_BYTES = READ_AHEAD
-_MAX_HEADER_BYTES = 64 << 10
+_MAX_METADATA_BYTES = 64 << 10
+# Headers past that are still decoded, so that only their call fails. Past this the connection does.
+_MAX_HEADER_BYTES = 1 << 20
+_HEADER_OVERHEAD = 32  # HTTP/2 counts this much for each header, beside its name and value.
 _MAX_CONTINUATIONS = 64
 _CONNECTION_WINDOW = 1 << 30  # Each call's own window is what bounds our memory.
 _FRAMES_PER_TURN = 256
@@ -57,7 +60,7 @@ class GrpcConnection(ClientSocket):
             http2.MAX_CONCURRENT_STREAMS: self._max_calls,
             http2.INITIAL_WINDOW_SIZE: READ_AHEAD,
             http2.MAX_FRAME_SIZE: _MAX_FRAME_BYTES,
-            http2.MAX_HEADER_LIST_SIZE: _MAX_HEADER_BYTES,
+            http2.MAX_HEADER_LIST_SIZE: _MAX_METADATA_BYTES,
         }
         self.send(http2.SETTINGS, 0, 0, b"".join(http2.SETTING.pack(*s) for s in settings.items()))
         self.send(http2.WINDOW_UPDATE, 0, 0, _CONNECTION_WINDOW.to_bytes(4))
@@ -199,7 +202,7 @@ class GrpcConnection(ClientSocket):
             if (kind, same_id) != (http2.CONTINUATION, id):
                 raise ProtocolError("a header block was interrupted")
             block += await self.read_exactly(length)
-        raise ProtocolError("the metadata is over 64 KB")
+        raise ProtocolError("the metadata is over 1 MB, or in too many frames")
 
     def _on_headers(self, flags: int, id: int, block: bytes) -> None:
         try:  # Every block is decoded, also of a refused call, since each can change the table.
@@ -210,12 +213,16 @@ class GrpcConnection(ClientSocket):
             raise ProtocolError("a client's streams must have odd numbers")
         if id > self._last_id and self._accepting:
             self._last_id = id
-            if len(self._calls) < self._max_calls:
+            if len(self._calls) >= self._max_calls:
+                self._reset(id, ErrorCode.REFUSED_STREAM)
+            elif sum(len(k) + len(v) + _HEADER_OVERHEAD for k, v in headers) > _MAX_METADATA_BYTES:
+                GrpcCall(self, id, {}).finish(metadata_too_large(_MAX_METADATA_BYTES))
+                if not flags & http2.END_STREAM:
+                    self._reset(id, ErrorCode.NO_ERROR)
+            else:
                 self._start(
                     id, {k.decode("latin-1"): v.decode(errors="replace") for k, v in headers}
                 )
-            else:
-                self._reset(id, ErrorCode.REFUSED_STREAM)
         if flags & http2.END_STREAM and (call := self._calls.get(id)):
             call.client_finished = True
             call.feed_eof()
