@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from onnx import helper
 
@@ -68,18 +67,24 @@ class LazyBoxes:
 
     def _run_branch(self, index: int, features: np.ndarray, cells: Indices) -> np.ndarray:
         branch, shape = self._branches[index], self._shapes[index]
-        boxes, margin = np.zeros(shape, np.float32), [(branch.reach,) * 2] * 2
+        boxes, reach, (height, width) = np.zeros(shape, np.float32), branch.reach, shape[2:]
         if not len(cells):
             return boxes
-        maps = {branch.input: features, INSIDE: np.ones((1, 1, *shape[2:]), np.float32)}
-        tensors = {name: np.pad(whole, [(0, 0), (0, 0), *margin]) for name, whole in maps.items()}
-        if len(cells) * _PATCH_COST > math.prod(shape[2:]):
-            self._sessions[index].run(tensors)  # The whole map is one large patch.
+        if len(cells) * _PATCH_COST > height * width:  # The whole map is one large patch.
+            maps = {branch.input: features, INSIDE: np.ones((1, 1, height, width), np.float32)}
+            margins = [(0, 0), (0, 0), (reach, reach), (reach, reach)]
+            tensors = {name: np.pad(whole, margins) for name, whole in maps.items()}
+            self._sessions[index].run(tensors)
             return tensors[branch.output]
-        (y, x), side = np.divmod(cells, shape[3]), 2 * branch.reach + 1
-        for name, [padded] in tensors.items():
-            windows = sliding_window_view(padded, (len(padded), side, side))
-            tensors[name] = np.ascontiguousarray(windows[0, y, x])
+        # Padding the map would copy all of it, so a patch reads any cell there and blanks it.
+        (y, x), around = np.divmod(cells, width), np.arange(-reach, reach + 1)
+        rows, columns = y[:, None, None] + around[:, None], x[:, None, None] + around
+        inside = ((rows >= 0) & (rows < height) & (columns >= 0) & (columns < width))[:, None]
+        patches = features.reshape(-1, height * width).take(rows * width + columns, 1, mode="wrap")
+        tensors = {
+            branch.input: np.where(inside, patches.swapaxes(0, 1), 0),
+            INSIDE: inside.astype(np.float32),
+        }
         self._sessions[index].run(tensors)
         boxes[0, :, y, x] = tensors[branch.output][:, :, 0, 0]
         return boxes
