@@ -155,17 +155,20 @@ def check_answers(server: Server, library: ProcessPoolExecutor, frame: bytes) ->
         raise SystemExit(f"detectd's scores are {ours}, and the library's {theirs}")
 
 
+def frames_for(model: Path, coco: Path) -> dict[str, bytes]:
+    """A JPEG of each size. The Caffe models that can be had with their weights find faces."""
+    picture = photo("astronaut") if model.is_dir() else images.busy_scene(coco)[..., ::-1]
+    return {name: encode(picture, size=size, quality=85) for name, size in SIZES.items()}
+
+
 def compare(model: Path, coco: Path, seconds: float, rounds: int) -> Iterator[str]:
     """The table's rows for one model. Each side's best round counts."""
-    # The Caffe models that can be had with their weights find faces.
-    picture = photo("astronaut") if model.is_dir() else images.busy_scene(coco)[..., ::-1]
     with (
         Server(model) as server,
         library_loops(model, tuned=False) as stock,
         library_loops(model, tuned=True) as tuned,
     ):
-        for name, size in SIZES.items():
-            frame = encode(picture, size=size, quality=85)
+        for name, frame in frames_for(model, coco).items():
             check_answers(server, stock[0], frame)
             timers = (
                 partial(time_server, server),
