@@ -88,7 +88,7 @@ class CpuBackend:
             stages=defaultdict(float),
             ran=self._ran,
         )
-        # The whole batch is decoded first, so the decoder and the network evict each other less.
+        # The whole batch is decoded first, so that NumPy places all of its pictures in one call.
         decoded: dict[int, Pixels] = {}
         pictures = [self._pixels(frame, outcome, decoded) for frame in frames.tolist()]
         spec, limits = self.info.input, frames[["threshold", "iou"]].tolist()

@@ -40,7 +40,7 @@ def open_graph(model: Model, threads: int) -> OpenGraph:
     draft.tidy()
     # The box branches are left as convolutions, since they may have to run on small patches.
     for node in ancestors(draft.nodes, [graph.graph.node[-1].input[1]])[0]:
-        if suits_winograd(draft, node):
+        if suits_winograd(draft, node, threads):
             winograd(draft, node)
     if lazy := with_lazy_boxes(draft.finish(), threads):
         return OpenGraph(lazy, draft.layers, plugins)
@@ -52,7 +52,7 @@ def open_graph(model: Model, threads: int) -> OpenGraph:
 def _spell_out_normalize(draft: Draft, node: NodeProto) -> None:
     """Write an SSD's Normalize in standard operators, so that the network stays in one session.
 
-    Its NumPy reference would take the GIL from the other lanes, and give it back, five times.
+    Its NumPy reference would take the GIL from the other lanes, and give it back, several times.
     """
     plugin, [x] = from_node(node), node.input[:1]
     if not isinstance(plugin, Normalize) or plugin.across_spatial or plugin.channels_last:

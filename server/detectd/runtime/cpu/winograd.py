@@ -30,10 +30,12 @@ _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _LEAST_CHANNELS, _LEAST_TILES = 64, 16
 # The transformed filters take four times the memory, so the widest layers are left as they are.
 _MOST_CHANNEL_PAIRS = 256 * 256
+# Threads share a direct convolution far better than they share the steps that move data.
+_MOST_THREADS = 2
 
 
-def suits_winograd(draft: Draft, node: NodeProto) -> bool:
-    if not is_dense(draft, node) or node.output[0] not in draft.types:
+def suits_winograd(draft: Draft, node: NodeProto, threads: int) -> bool:
+    if threads > _MOST_THREADS or not is_dense(draft, node) or node.output[0] not in draft.types:
         return False
     given, filters = attributes(node), draft.constants[node.input[1]]
     outputs, inputs, *kernel = filters.shape
