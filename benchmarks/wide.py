@@ -41,6 +41,7 @@ WORKLOADS = {
     "low": Workload("scenes", {"threshold": 0.01}),
     "crowded": Workload("crowds", {"threshold": 0.5}),
     "crowded-low": Workload("crowds", {"threshold": 0.01}),
+    "1080p": Workload("1080p", {"threshold": 0.5}),
     "tiles": Workload("crowds", {"threshold": 0.5, "tile": 640}),
 }
 INTERFACES = ("http", "grpc", "detector", "command")

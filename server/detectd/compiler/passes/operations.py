@@ -206,8 +206,10 @@ class _Finder:
         return True
 
     def upsample(self, node: NodeProto) -> bool:
-        parts, zoom = self.parts.get(node.input[0]), views.zoom(self.draft, node)
-        if not parts or not zoom or any(part.zoom > 1 or part.channels % 8 for part in parts):
+        parts = self.parts.get(node.input[0])
+        if not parts or any(part.zoom > 1 or part.channels % 8 for part in parts):
+            return False
+        if not (zoom := views.zoom(self.draft, node)):
             return False
         self.parts[node.output[0]] = [
             part._replace(height=zoom * part.height, width=zoom * part.width, zoom=zoom)
