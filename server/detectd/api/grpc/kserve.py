@@ -19,7 +19,6 @@ PROTOCOL = "kserve_grpc"
 _FINAL = pb.ModelInferResponse(
     parameters={"triton_final_response": {"bool_param": True}}
 ).SerializeToString()
-_TOO_MANY_OUTPUTS = len(open_inference.OUTPUTS) + 1
 _ID = pb.ModelInferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _RESPONSE = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
@@ -90,7 +89,7 @@ async def _infer(service: Service, request: Any, *, wait: bool) -> bytes:
     """Return the serialized ModelInferResponse."""
     model = open_inference.find_model(service, request.model_name, request.model_version)
     # A message can list thousands of tensors, and one too many is enough to refuse it.
-    inputs, outputs = request.inputs[:2], request.outputs[:_TOO_MANY_OUTPUTS]
+    inputs, outputs = request.inputs[:2], request.outputs[: len(open_inference.OUTPUTS) + 1]
     wanted = [output.name for output in outputs]
     open_inference.check_names([tensor.name for tensor in inputs], wanted)
     for each in inputs + outputs:

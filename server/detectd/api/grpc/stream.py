@@ -58,6 +58,7 @@ class RequestWindow:
         async for request in requests:
             self._working += 1
             self._request_bytes += request.size
+            # Making up a name would be a good part of the cost of a task.
             self._unsent.append(asyncio.Task(self._work(request), loop=loop, name="request"))
             self._has_work.set()
             while self._full():
