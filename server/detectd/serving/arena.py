@@ -58,12 +58,13 @@ class Arena:
         """Create an arena, or map the one at `fd`. Only the pages in use take memory."""
         pages = regions * REGION_PAGES
         if fd is None:
-            fd = memfd.create("arena", pages * (PAGE + SLOT.itemsize))
+            fd = memfd.create("arena", pages * (PAGE + SLOT.itemsize) + 1)
         self.fd = fd
         self.bytes = mmap.mmap(fd, 0)
         self.address = np.frombuffer(self.bytes, np.uint8).ctypes.data
-        self.slot_bytes = memoryview(self.bytes)[pages * PAGE :]
+        self.slot_bytes = memoryview(self.bytes)[pages * PAGE : -1]
         self.slots = np.frombuffer(self.slot_bytes, SLOT)
+        self.last_sender = memoryview(self.bytes)[-1:]  # The region of the newest ticket.
 
     def rows(self, max_rows: int) -> NDArray[np.float32]:
         """Return a [page, row, 6] view, with the answer of the run that starts at each page."""

@@ -33,6 +33,7 @@ from detectd.serving.arena import (
     Arena,
 )
 from detectd.serving.heap import Heap
+from detectd.serving.linger import Linger
 from detectd.tiling import Crop
 
 _REPLY = struct.Struct("Qq")
@@ -85,6 +86,7 @@ class Dispatcher:
         # They start at random, since the pipes may still hold tickets of a front end that died.
         self._serials = itertools.count(1 + random.getrandbits(42))
         self._loop = asyncio.get_running_loop()
+        self._linger = Linger(arena, region)
         os.set_blocking(replies, False)
         self._loop.add_reader(replies, self._read_replies)
 
@@ -100,6 +102,7 @@ class Dispatcher:
         was_lone, route.lone = route.lone, route.images == 1
         if was_lone and route.lone and route.write(route.outbox) is None:
             route.outbox.pop()
+            self._linger.sent(lone=route.served.backend != "cpu")
         elif len(route.outbox) == 1:
             self._loop.call_soon(self._flush, route)
         return ticket
@@ -178,6 +181,7 @@ class Dispatcher:
         return ticket
 
     def _flush(self, route: Route) -> None:
+        self._linger.sent(lone=False)
         while tickets := route.outbox[:_ATOMIC_TICKETS]:
             del route.outbox[:_ATOMIC_TICKETS]
             if (failure := route.write(tickets)) is not None:
