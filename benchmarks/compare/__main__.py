@@ -51,11 +51,10 @@ class Preset(NamedTuple):
 # A lone client is answered soonest by one process, whose CUDA context never leaves the GPU.
 _SINGLE = cells.LONE_CLIENTS, {"instances": 1, "max_batch": 1}
 _BUSY = tuple(cell for cell in cells.YOLO_CELLS + cells.SSD_CELLS if cell.clients > 1)
-# Triton runs the same pipeline as Mosec at much the same rate, so it is given only one model.
-_MOBILENET = tuple(cell for cell in _BUSY if cell.model == Cell().model)
 PRESETS = {
     "detectd": Preset(Detectd, cells.GROUPS["all"], {}),
-    "triton": Preset(Triton, (*_MOBILENET, cells.KSERVE, cells.ONE_STREAM), {}),
+    "triton": Preset(Triton, (*_BUSY, cells.KSERVE, cells.ONE_STREAM), {}),
+    "triton-pair": Preset(Triton, (cells.ONE_STREAM,), {"instances": 2}),
     "triton-single": Preset(Triton, *_SINGLE),
     "mosec": Preset(Mosec, _BUSY, {}),
     "mosec-single": Preset(Mosec, *_SINGLE),

@@ -93,20 +93,21 @@ def soak(server: Server, rounds: int, streams: int) -> dict[str, Any]:
     outcomes: Counter[str] = Counter()
     readings = []
     with grpc.insecure_channel(server.grpc_address) as channel, ThreadPoolExecutor(AT_ONCE) as pool:
-        clips, worker = make_clips(channel), server.workers()[0]
+        clips = make_clips(channel)
         for first in range(0, rounds * streams, streams):
             seeds = range(first, first + streams)
             outcomes.update(pool.map(lambda seed: run_stream(channel, clips, seed), seeds))
             wait_until(lambda: not server.metric("detectd_video_streams"))
             readings.append(settled(server)._asdict())
-            if own := usage.gpu_mb([worker]):  # It leaves out the GPU's other users.
+            if own := usage.gpu_mb(server.workers()):  # It leaves out the GPU's other users.
                 readings[-1]["gpu_mb"] = round(own)
     faults = [outcome for outcome in outcomes if outcome.startswith("fault")]
-    if not worker.is_running():
-        faults.append("fault: the worker died")
+    if server.metric("detectd_restarts_total"):
+        faults.append("fault: a process died")
     middle, last = readings[(len(readings) - 1) // 2], readings[-1]
     faults += [f"fault: {name} grew" for name in SLACK if last[name] > middle[name] + SLACK[name]]
-    return {"streams": outcomes, "readings": readings, "faults": faults}
+    workers = len(server.workers())
+    return {"streams": outcomes, "workers": workers, "readings": readings, "faults": faults}
 
 
 def main() -> None:

@@ -36,7 +36,7 @@ def decode(data: bytes, header: Header, fit: InputSpec | None = None) -> Pixels:
     """Returns a file's first frame, upright. With `fit`, it is resized to fit that input."""
     pixels = _as_stored(data, header)
     if fit:  # resizing comes first, so that there are fewer pixels to rotate
-        width, height = _fitted_size(fit, header.upright)
+        width, height = fitted_size(fit, header.upright)
         pixels = resize(pixels, *((height, width) if header.orientation > 4 else (width, height)))
     return upright(pixels, header.orientation)
 
@@ -48,7 +48,14 @@ def upright(pixels: Pixels, orientation: int) -> Pixels:
 
 def fit_pixels(rgb: Pixels, fit: InputSpec) -> Pixels:
     """Resizes a picture to the size that it has in a network's input, without any padding."""
-    return resize(rgb, *_fitted_size(fit, rgb.shape[1::-1]))
+    return resize(rgb, *fitted_size(fit, rgb.shape[1::-1]))
+
+
+@lru_cache(256)  # NumPy is slow at so small a sum, and a camera's frames are all of one size.
+def fitted_size(fit: InputSpec, size: tuple[int, int]) -> tuple[int, int]:
+    """Returns the width and height that a picture of this size has in a network's input."""
+    _, _, width, height = fit.place(size).tolist()
+    return width, height
 
 
 def from_pillow(image: Image.Image) -> Pixels:
@@ -74,12 +81,6 @@ def array_to_rgb(array: NDArray[Any]) -> Pixels:
     if channels == (3,):
         return array
     return to_rgb(Image.fromarray(array[..., 0] if channels == (1,) else array))
-
-
-@lru_cache  # NumPy is slow at so small a sum, and a camera's frames are all of one size.
-def _fitted_size(fit: InputSpec, size: tuple[int, int]) -> tuple[int, int]:
-    _, _, width, height = fit.place(size).tolist()
-    return width, height
 
 
 def _as_stored(data: bytes, header: Header) -> Pixels:

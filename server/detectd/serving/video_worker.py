@@ -55,6 +55,8 @@ class VideoWorker:
         for fd in fds:  # There is none if this process has too many files open.
             self._serve(socket.socket(fileno=fd))
         self._tell_supervisor(control.StreamEnded(load))
+        if self._decoders and self._decoders.idle:  # Each thread's heap keeps what it last freed.
+            resources.return_freed_memory()
 
     def _serve(self, link: socket.socket) -> None:
         with link, link.makefile("rb") as incoming, suppress(ConnectionError):

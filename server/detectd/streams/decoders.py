@@ -78,6 +78,10 @@ class Decoders:
         """Return how many video decoding engines the GPU has, or 0 without NVDEC."""
         return self.nvdec.engines if self.nvdec else 0
 
+    @property
+    def idle(self) -> bool:
+        return not self._leases
+
     @contextmanager
     def lease(self, live: bool) -> Iterator["Lease"]:
         """Hold a place for one stream. Enter it on the thread that will decode."""

@@ -13,16 +13,15 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from detectd.detection import Answer, Query
 from detectd.errors import DetectdError, Unavailable
-from detectd.media.decode import Pixels
+from detectd.media.decode import Pixels, fitted_size
 from detectd.media.frames import fitted_frame
 from detectd.media.video.decoder import Lost, VideoDecoder
 from detectd.media.video.packets import FrameResult, Packet, StreamOptions
 from detectd.media.video.picture import Picture
-from detectd.models.info import InputSpec, ModelInfo
+from detectd.models.info import ModelInfo
 from detectd.streams.clock import Clock, Thinner
 from detectd.streams.decoders import Decoders
 from detectd.streams.queue import FrameQueue, Job
@@ -211,10 +210,10 @@ class VideoSession:
         """Fit the picture, or each of its crops, to the model's input."""
         limits = self._query.threshold_for(model), self._query.iou_for(model)
         if crops:
-            sizes = [_fitted_size(model.input, crop[2:]) for crop in crops]
+            sizes = [fitted_size(model.input, crop[2:]) for crop in crops]
             fitted = self._lease.fit_crops(picture, crops, sizes)
         else:
-            sizes = [_fitted_size(model.input, picture.size)]
+            sizes = [fitted_size(model.input, picture.size)]
             fitted = [self._lease.fit(picture, *sizes[0])]
         jobs = []
         with self._has_room:
@@ -229,9 +228,3 @@ class VideoSession:
     def _is_behind(self) -> bool:
         oldest = next((job for job in self._jobs if job.waiting), None)
         return oldest is not None and time.monotonic() - oldest.queued > LATE_SECONDS
-
-
-@lru_cache(256)
-def _fitted_size(spec: InputSpec, size: tuple[int, int]) -> tuple[int, int]:
-    width, height = spec.place(size)[2:].tolist()
-    return width, height

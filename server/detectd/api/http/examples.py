@@ -64,7 +64,7 @@ EXAMPLES = {
     ),
     "/v2": Example(
         f"curl {URL}/v2",
-        {"name": "detectd", "version": "0.3.0", "extensions": ["binary_tensor_data", "..."]},
+        {"name": "detectd", "version": "0.4.0", "extensions": ["binary_tensor_data", "..."]},
     ),
     "/v2/health/live": Example(f"curl {URL}/v2/health/live", {"live": True}),
     "/v2/health/ready": Example(f"curl {URL}/v2/health/ready", {"ready": True}),
