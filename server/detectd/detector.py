@@ -62,6 +62,9 @@ class Detector:
         self._decoders = ThreadPoolExecutor(resources.cores(), "detectd-decode")
         self._streams: LocalStreams | None = None
         self._starting_streams = threading.Lock()
+        # NumPy lets go of the GIL in most of a merge's calls, so threads that merged at once would
+        # spend their time handing it over.
+        self._merging = threading.Lock()
         self._closed = False
 
     def detect(
@@ -243,11 +246,13 @@ class Detector:
     ) -> list[AnswerOrError]:
         """Merge the tiles of images of one size. `found` has each image's rows, crop by crop."""
         decoded = [[_NO_ROWS if rows is None else rows for rows in each] for each in found]
+        with self._merging:
+            objects = merge_each(crops, decoded)
         return [
             self._retry_on_cpu(image, query)
             if any(rows is None for rows in tiles)
             else Answer.select(self.info, query, *image.size, merged)
-            for image, tiles, merged in zip(images, found, merge_each(crops, decoded), strict=True)
+            for image, tiles, merged in zip(images, found, objects, strict=True)
         ]
 
     def _frame(self, payload: Payload, query: Query) -> tuple[Any, ...]:

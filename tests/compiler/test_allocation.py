@@ -15,7 +15,7 @@ def executable(reads, sizes):
     """Step i writes tensor i + 1, and reads the tensors `reads[i]`. Tensor 0 is the input."""
     steps = [PlanStep(b"", tuple(map(str, r)), (str(i + 1),), ()) for i, r in enumerate(reads)]
     tensors = {str(i): TensorType((1, size), np.dtype(np.uint8)) for i, size in enumerate(sizes)}
-    return SimpleNamespace(steps=steps, head=steps[-1], tensors=tensors)
+    return SimpleNamespace(steps=steps, head=steps[-1], checked=steps[-1].inputs, tensors=tensors)
 
 
 @pytest.mark.parametrize("seed", range(10))

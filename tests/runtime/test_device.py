@@ -46,4 +46,4 @@ def test_the_driver_describes_the_card_as_cuda_does():
     first = cuda.Device(0)
     driver = device._query_driver()
     assert driver.cuda == cuda.get_driver_version()
-    assert driver.cards[0] == (first.name(), first.compute_capability())
+    assert driver.cards[0] == (first.name(), first.compute_capability(), first.total_memory())
