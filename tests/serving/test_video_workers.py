@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+import grpc
 import pytest
 
 from detectd.serving import sizing
@@ -30,6 +31,7 @@ def test_the_gpus_memory_and_the_cores_limit_the_workers(
     gigabytes, cores, option, added, monkeypatch
 ):
     monkeypatch.setattr(sizing.resources, "cores", lambda: cores)
+    monkeypatch.setattr(sizing.resources, "memory", lambda: 64_000 * MB)
     monkeypatch.setattr(sizing, "total_memory", lambda gpu: gigabytes[gpu] * 1000 * MB)
     assert (
         sizing.video_workers(Settings(("model",), workers_per_gpu=option), len(gigabytes)) == added
@@ -79,3 +81,17 @@ def test_streams_that_have_ended_make_room(tmp_path):
                 assert stream.receive(1)[0].detections
             wait_until(lambda: not server.metric("detectd_video_streams"))
         assert "starting worker" not in server.output()
+
+
+def test_a_stream_that_no_worker_takes_ends_with_the_cause(tmp_path):
+    [key] = as_messages(encode_clip(grays(1)), live=True)
+    with Server(write(tmp_path), request_timeout=0.5, frontends=1) as server:
+        [worker] = server.workers()
+        worker.suspend()
+        wait_until(lambda: server.http.get("/readyz").status_code == 503)
+        with OpenStream(server) as stream, pytest.raises(grpc.RpcError) as caught:
+            stream.send([key] * 2000)  # The front end is still writing when the stream ends.
+            stream.receive(1)
+        worker.resume()
+    assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert "has not come back" in caught.value.details()

@@ -55,6 +55,8 @@ class InProcess:
 
     def processes(self, files: int) -> int:
         """Return how many processes, this one included, should share so many open files."""
+        if files <= 1:  # With no video, FFmpeg need not be loaded.
+            return 1
         if self._processes:
             return min(files, self._processes)
         return processes_for(files, self._detector.video_engines(), resources.cores())

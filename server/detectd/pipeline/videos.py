@@ -73,9 +73,7 @@ class Videos:
     def _start_files(self, threads: int) -> None:
         """Share the threads among this process and its helpers, which join when they are ready."""
         runner = self._runner
-        processes = (
-            runner.processes(threads) if threads > 1 and isinstance(runner, InProcess) else 1
-        )
+        processes = runner.processes(threads) if isinstance(runner, InProcess) else 1
         own, *shares = (len(range(index, threads, processes)) for index in range(processes))
         self._file_threads = own
         for _ in range(own):
@@ -162,9 +160,8 @@ class Videos:
                 self._report.error(source, error)
 
     def _play_camera(self, task: Task) -> DetectdError | None:
-        return self._player.play(
-            task, _CameraReport(self._report, task.source, self._count_cameras)
-        )
+        report = _CameraReport(self._report, task.source, self._count_cameras)
+        return self._player.play(task, report)
 
     def _count_cameras(self, change: int) -> None:
         with self._changed:

@@ -15,8 +15,8 @@ _CORES_PER_CPU_FRONT_END = 16
 _MAX_FRONT_ENDS_PER_GPU = 12
 # This covers a front end's libraries, its region of the arena, and decoding the largest image.
 _MEMORY_PER_FRONT_END = 1536 * MB
-# A GPU may have one worker for so many cores, and for so much of its memory.
-_CORES_PER_WORKER, _GPU_MEMORY_PER_WORKER = 4, 10_000 * MB
+# There may be one worker for so many cores, so much host memory, and so much of its GPU's.
+_CORES_PER_WORKER, _MEMORY_PER_WORKER, _GPU_MEMORY_PER_WORKER = 4, 4000 * MB, 10_000 * MB
 
 
 class Sizing(NamedTuple):
@@ -40,11 +40,11 @@ def size(settings: Settings, gpus: int) -> Sizing:
 
 def video_workers(settings: Settings, gpus: int) -> list[int]:
     """Return the numbers of the workers that video may add. Numbers go round the devices."""
-    by_cores = resources.cores() // (_CORES_PER_WORKER * max(gpus, 1))
-    by_memory = [total_memory(gpu) // _GPU_MEMORY_PER_WORKER for gpu in range(gpus)] or [1]
+    by_host = min(resources.cores() // _CORES_PER_WORKER, resources.memory() // _MEMORY_PER_WORKER)
+    by_gpu = [total_memory(gpu) // _GPU_MEMORY_PER_WORKER for gpu in range(gpus)] or [1]
     return [
-        rank * len(by_memory) + device
+        rank * len(by_gpu) + device
         for rank in range(1, MOST_PROCESSES)
-        for device, most in enumerate(by_memory)
-        if rank < (settings.workers_per_gpu or min(most, by_cores))
+        for device, most in enumerate(by_gpu)
+        if rank < (settings.workers_per_gpu or min(most, by_host // len(by_gpu)))
     ]

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _FULL = 32  # A worker with this many cameras still answers each without a queue.
 _MOST_PATIENT_SECONDS = 15  # A stream waits so long for a new worker, and then joins a full one.
 _RETRY_SECONDS = 0.05
+_HANGUP_SECONDS = 5
 
 
 class VideoRouter:
@@ -49,10 +50,7 @@ class VideoRouter:
             try:
                 while not self._hand_over(stream, link, waited := time.monotonic() - began):
                     if waited >= self._settings.request_timeout:
-                        error = Unavailable("the worker has not come back; try again later")
-                        with suppress(OSError):
-                            link.send(video_link.pack(video_link.End(error)))
-                        return
+                        return await _end(link, "the worker has not come back; try again later")
                     await asyncio.sleep(_RETRY_SECONDS)
             finally:
                 self._waiting -= stream.load
@@ -81,3 +79,14 @@ class VideoRouter:
             log.warning("no worker can be added, so cameras may skip frames: %s", error)
         finally:
             self._starting -= 1
+
+
+async def _end(link: socket.socket, cause: str) -> None:
+    """End a stream, and wait for its front end to hang up, so that it reads the cause first."""
+    loop = asyncio.get_running_loop()
+    link.setblocking(False)
+    with suppress(OSError):  # TimeoutError is one.
+        async with asyncio.timeout(_HANGUP_SECONDS):
+            await loop.sock_sendall(link, video_link.pack(video_link.End(Unavailable(cause))))
+            while await loop.sock_recv(link, 1 << 16):
+                pass
