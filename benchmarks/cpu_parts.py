@@ -43,8 +43,7 @@ def stages(backend: CpuBackend, file: bytes) -> dict[str, float]:
 
 def under_load(server: Server, file: bytes, seconds: float) -> dict[str, float]:
     """The seconds of a core that an image costs in each kind of process, and in all."""
-    processes = usage.process_tree(server.process.pid)
-    workers = [each for each in processes if "detectd.serving.worker" in each.cmdline()]
+    processes, workers = usage.process_tree(server.process.pid), server.workers()
 
     def used() -> np.ndarray:
         ended = os.times()  # wrk is the only child that ends.
